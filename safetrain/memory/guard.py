@@ -1,0 +1,190 @@
+"""MemoryGuard: stops the program before memory stops the computer."""
+
+import gc
+import os
+import time
+import warnings
+from collections.abc import Callable
+from types import TracebackType
+
+from safetrain.errors import MemoryLimitError, SafeTrainWarning
+from safetrain.memory.growth import Growth
+from safetrain.memory.limits import KillLimit, Limit, MachineLimit, StatedLimit
+from safetrain.memory.room import capacity
+from safetrain.memory.sentry import Sentry
+from safetrain.memory.sizes import Size, format_size, parse_size
+from safetrain.memory.supervision import Supervision, request_restart_if_memory_ends_the_program
+from safetrain.memory.tree import ProcessTree
+from safetrain.memory.usage import memory_usage, trim
+from safetrain.memory.watchdog import Watchdog
+
+_SECONDS_BETWEEN_READINGS = 0.01
+_SECONDS_BETWEEN_RUNS = 10.0
+_NEARLY_FULL = 0.8
+
+
+class MemoryGuard:
+    """Raises MemoryLimitError when this process passes `limit`, or is about to exhaust the machine.
+
+    As a context manager it interrupts its block wherever that happens to be. Code that calls `check()` is
+    stopped only there, where its state is whole and can be saved:
+
+        with MemoryGuard("8GiB") as guard:
+            for batch in batches:
+                guard.check()
+                train(batch)
+
+    Under `safetrain run` or `isolated`, it also stops a growing job shortly before they would kill it.
+
+    Args:
+        limit: A size, which is strict; "auto", which stops only a process that keeps growing when the machine or
+            the container is nearly out of memory; or None, for no guard.
+        kill: While the block runs, have a separate process kill this one and its descendants at the limit,
+            which works even inside a native call.
+
+    Raises:
+        MemoryLimitError: If the process is over the limit already.
+    """
+
+    _warned_of_full_machine = False
+
+    def __init__(self, limit: Size | None = "auto", *, kill: bool = False) -> None:
+        if limit is None and kill:
+            raise ValueError('kill=True needs a limit, but limit=None turns the guard off. Pass a size or "auto".')
+        self.limit = None if limit is None or limit == "auto" else parse_size(limit)
+        self._limits = [] if limit is None else _limits_around(self.limit)
+        self._kill = kill
+        self._likely_cause: Callable[[], str | None] = lambda: None
+        self._growth = Growth()
+        self._next_reading = 0.0
+        self._depth = 0
+        self._checked_by_hand = False
+        self._sentry: Sentry | None = None
+        self._watchdog: Watchdog | None = None
+        self._watchdog_limit: list[Limit] = []
+        if self.limit is not None and memory_usage() > self.limit and (used := _after_collecting()) > self.limit:
+            raise MemoryLimitError(
+                f"The memory limit {limit!r} ({format_size(self.limit)}) is below the {format_size(used)} that this "
+                'process already holds. The limit is for the whole process: raise it, or pass "auto".'
+            )
+
+    def __enter__(self) -> "MemoryGuard":
+        if self._depth == 0 and self._limits:
+            if time.monotonic() - self._growth.latest[0] > _SECONDS_BETWEEN_RUNS:
+                self._growth = Growth()
+            if self._kill:
+                self._start_watchdog()
+            if not self._checked_by_hand:
+                self._sentry = Sentry(self._verdict)
+        self._depth += 1
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._depth -= 1
+        if self._depth > 0:
+            return
+        try:
+            message = self._dismiss_sentry()
+        finally:
+            if self._watchdog is not None:
+                self._watchdog.stop()
+                self._watchdog, self._watchdog_limit = None, []
+        if message is not None and error is None:  # the block ended first, or swallowed the error
+            raise MemoryLimitError(message)
+
+    def check(self) -> None:
+        """Raise MemoryLimitError if it is time to stop, even after collecting garbage. Cheap enough for every step."""
+        if not self._checked_by_hand:
+            self._hand_over()
+        if self._limits and time.monotonic() >= self._next_reading and (message := self._verdict()):
+            raise MemoryLimitError(message)
+
+    def require(self, nbytes: int, what: str) -> None:
+        """Raise MemoryLimitError now if `nbytes` more, for `what` ("the optimizer's state"), can't fit."""
+        self._hand_over()
+        if not self._limits:
+            return
+        used = memory_usage()
+        if self._tightest(used).left(used) < nbytes:
+            used = _after_collecting()
+            limit = self._tightest(used)
+            if (left := limit.left(used)) < nbytes:
+                raise MemoryLimitError(
+                    f"There is no room for {what}: that takes {format_size(nbytes)}, this process already holds "
+                    f"{format_size(used)}, and {format_size(max(0, left))} is left. {limit.remedy(nbytes - left)}"
+                )
+        self._warn_once_if_machine_is_full(used)
+
+    def seconds_left(self) -> float | None:
+        """Return the time until the limit at the present rate, or None unless `check()` has seen steady growth."""
+        rate = self._growth.steady_rate()
+        if rate is None:
+            return None
+        used = memory_usage()
+        return max(0, self._tightest(used).left(used)) / rate
+
+    def _explain_with(self, likely_cause: Callable[[], str | None]) -> "MemoryGuard":
+        """Have errors carry this function's sentence. The parts that know TensorFlow hand one in."""
+        self._likely_cause = likely_cause
+        return self
+
+    def _verdict(self) -> str | None:
+        now, used = time.monotonic(), memory_usage()
+        self._next_reading = now + _SECONDS_BETWEEN_READINGS
+        self._growth.add(now, used)
+        for limit in self._limits + self._watchdog_limit:
+            if limit.breach(used) and (reason := limit.breach(used := _after_collecting(), again=True)):
+                self._next_reading = 0.0
+                if Supervision.current() is not None:
+                    request_restart_if_memory_ends_the_program()
+                advice = self._likely_cause() or "To find a leak, use `safetrain doctor` or `safetrain.diagnose`."
+                return " ".join(filter(None, [f"{reason[0].upper()}{reason[1:]}.", self._growth.describe(), advice]))
+        return None
+
+    def _tightest(self, used: int) -> Limit:
+        return min(self._limits + self._watchdog_limit, key=lambda limit: limit.left(used))
+
+    def _hand_over(self) -> None:
+        self._checked_by_hand = True
+        self._dismiss_sentry()
+
+    def _dismiss_sentry(self) -> str | None:
+        sentry, self._sentry = self._sentry, None
+        if sentry is None:
+            return None
+        sentry.dismiss()
+        return sentry.message
+
+    def _start_watchdog(self) -> None:
+        self._watchdog = Watchdog(self.limit)
+        if self.limit is not None:
+            self._watchdog_limit = [KillLimit(self.limit, ProcessTree(os.getpid(), spare=[self._watchdog.pid]))]
+
+    @classmethod
+    def _warn_once_if_machine_is_full(cls, used: int) -> None:
+        if cls._warned_of_full_machine or used < _NEARLY_FULL * (total := capacity()):
+            return
+        cls._warned_of_full_machine = True
+        warnings.warn(
+            f"Before training starts, this process holds {format_size(used)} of the {format_size(total)} of RAM "
+            'that it may use. If that is your data, leave it on disk as a memory map, np.load(path, mmap_mode="r"), '
+            "or store it as float32.",
+            SafeTrainWarning,
+            stacklevel=3,
+        )
+
+
+def _limits_around(stated: int | None) -> list[Limit]:
+    limits: list[Limit] = [] if stated is None else [StatedLimit(stated)]
+    supervision = Supervision.current()
+    if supervision is not None and supervision.limit is not None:
+        limits.append(KillLimit(supervision.limit, ProcessTree(supervision.root, spare=supervision.spare)))
+    return [*limits, MachineLimit()]
+
+
+def _after_collecting() -> int:
+    gc.collect()
+    trim()
+    return memory_usage()

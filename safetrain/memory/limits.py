@@ -1,0 +1,115 @@
+"""The three things that a job can run into: a stated limit, a kill limit, and the end of the machine's memory."""
+
+import time
+from typing import Protocol
+
+from safetrain.memory.growth import Approach
+from safetrain.memory.room import room
+from safetrain.memory.sizes import GIB, MIB, format_size
+from safetrain.memory.tree import ProcessTree
+
+
+class Limit(Protocol):
+    def breach(self, used: int, *, again: bool = False) -> str | None:
+        """Say why a job that holds `used` bytes must stop, if it must. `again` is a closer look at a breach."""
+
+    def left(self, used: int) -> int:
+        """Return the bytes that the job can still allocate."""
+
+    def remedy(self, needed: int) -> str:
+        """Say how to make room for `needed` more bytes than are left."""
+
+
+class StatedLimit:
+    """A number that the user gave. It is strict."""
+
+    def __init__(self, nbytes: int, holder: str = "this process") -> None:
+        self._nbytes = nbytes
+        self._holder = holder
+
+    def breach(self, used: int, *, again: bool = False) -> str | None:
+        if used <= self._nbytes:
+            return None
+        return f"{self._holder} holds {format_size(used)}, over its limit of {format_size(self._nbytes)}"
+
+    def left(self, used: int) -> int:
+        return self._nbytes - used
+
+    def remedy(self, needed: int) -> str:
+        return f"The limit is {format_size(self._nbytes)}; {_enough(self._nbytes + needed)} would fit."
+
+
+class KillLimit:
+    """The size at which another process will kill this whole tree, seen from inside: stop in time to save."""
+
+    def __init__(self, nbytes: int, tree: ProcessTree) -> None:
+        self._nbytes = nbytes
+        self._tree = tree
+        self._zone = min(nbytes // 5, 4 * GIB)
+        self._approach = Approach(leaps=2)
+        self._others = 0
+        self._others_expire = 0.0
+
+    def breach(self, used: int, *, again: bool = False) -> str | None:
+        total = self._total(used, exact=again)
+        left = self._nbytes - total
+        if not again:
+            self._approach.add(total, left=left, zone=self._zone)
+        if not self._approach.about_to_hit(total, left=left):
+            return None
+        return f"this job holds {format_size(total)}, is growing, and would be killed at {format_size(self._nbytes)}"
+
+    def left(self, used: int) -> int:
+        return self._nbytes - self._total(used)
+
+    def remedy(self, needed: int) -> str:
+        return f"The job's limit is {format_size(self._nbytes)}; {_enough(self._nbytes + needed)} would fit."
+
+    def _total(self, used: int, *, exact: bool = False) -> int:
+        now = time.monotonic()
+        if exact or now > self._others_expire:
+            self._others, self._others_expire = self._tree.usage(exact=exact) - used, now + 0.1
+        return used + self._others
+
+
+class MachineLimit:
+    """The end of the memory that the machine or the container can give.
+
+    The `last_resort` is for whoever kills: it waits longer, so that a guard inside the job acts first.
+    """
+
+    def __init__(self, *, last_resort: bool = False) -> None:
+        self._last_resort = last_resort
+        self._approach = Approach(leaps=0 if last_resort else 1)
+        self._room = room()
+        self._used_then = 0
+        self._room_expires = 0.0
+
+    def breach(self, used: int, *, again: bool = False) -> str | None:
+        if again:
+            self._room_expires = 0.0
+        left = self.left(used)
+        if not again:
+            zone = min(max(self._room.total // 25, 128 * MIB), GIB)
+            self._approach.add(used, left=left, zone=zone // 2 if self._last_resort else zone)
+        if not self._approach.about_to_hit(used, left=left):
+            return None
+        holder = "the job" if self._last_resort else "this process"
+        return f"{holder} holds {format_size(used)} and is growing, and {self._room.place} has {format_size(left)} left"
+
+    def left(self, used: int) -> int:
+        # Asking the system is the slow part. In between, assume that only this job has changed.
+        now = time.monotonic()
+        if now > self._room_expires:
+            self._room, self._used_then, self._room_expires = room(used), used, now + 0.25
+        return max(0, self._room.left - (used - self._used_then))
+
+    def remedy(self, needed: int) -> str:
+        return (
+            f"That is all that {self._room.place} can give: free {format_size(needed)} there, or use smaller batches."
+        )
+
+
+def _enough(nbytes: int) -> str:
+    """Return a limit to paste, with a quarter to spare."""
+    return f'"{-(-nbytes * 5 // (4 * 64 * MIB)) * 64}MiB"'

@@ -1,0 +1,80 @@
+"""What a process costs the machine, by the figure that each system runs out of."""
+
+import os
+import platform
+import sys
+
+import psutil
+
+from safetrain.memory import macos
+
+
+def memory_usage() -> int:
+    """Return the bytes that this process really costs the machine.
+
+    That is its private memory on Linux, swapped or not; Activity Monitor's figure on macOS; and its commit
+    charge on Windows. Unlike RSS, none counts a memory-mapped file, which the system can drop at any time.
+    """
+    return usage_of(os.getpid())
+
+
+def usage_of(pid: int) -> int:
+    """Return `memory_usage()` of any process. Raises OSError or psutil.Error if it is gone."""
+    system = platform.system()
+    if system == "Linux":
+        return _sum_fields(f"/proc/{pid}/status", b"RssAnon", b"RssShmem", b"VmSwap") or 0  # a zombie has none
+    if system == "Darwin":
+        return macos.footprint(pid)
+    info = psutil.Process(pid).memory_info()
+    return info.vms if system == "Windows" else info.rss
+
+
+def share_of(pid: int) -> int:
+    """Return `usage_of(pid)` with each page divided among the forks that share it. Linux takes milliseconds."""
+    try:
+        share = _sum_fields(f"/proc/{pid}/smaps_rollup", b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
+    except OSError:
+        share = None
+    return usage_of(pid) if share is None else share
+
+
+def live_heap() -> int | None:
+    """Return the bytes that malloc has handed out and not got back, or None if it can't say (musl)."""
+    if not hasattr(psutil, "heap_info"):
+        return None
+    heap = psutil.heap_info()
+    return heap.heap_used + heap.mmap_used
+
+
+def trim() -> None:
+    """Ask malloc to return its free memory to the system."""
+    if hasattr(psutil, "heap_trim"):
+        psutil.heap_trim()
+
+
+def gpu_memory() -> int | None:
+    """Return the bytes of TensorFlow's tensors on all GPUs, or None if it isn't loaded or doesn't say."""
+    tf = sys.modules.get("tensorflow")
+    if tf is None or not tf.config.get_visible_devices("GPU"):
+        return None
+    try:
+        in_use = sum(
+            tf.config.experimental.get_memory_info(gpu.name)["current"] for gpu in tf.config.list_logical_devices("GPU")
+        )
+    except ValueError:  # the device's allocator keeps no statistics
+        return None
+    return in_use or None  # Metal's reports zero
+
+
+def _sum_fields(path: str, *names: bytes) -> int | None:
+    """Add up "Name: 123 kB" lines of a file in /proc. None if the first is absent."""
+    with open(path, "rb", buffering=0) as file:
+        text = file.read()
+    total = 0
+    for name in names:
+        _, found, rest = text.partition(b"\n" + name + b":")
+        if found:
+            total += int(rest.split(None, 1)[0]) * 1024
+        elif name == names[0]:
+            return None
+    return total

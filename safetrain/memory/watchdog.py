@@ -1,0 +1,92 @@
+"""The hard limit. It is kept from another process, since only that can act in the middle of a native call."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+
+from safetrain.errors import SafeTrainError
+from safetrain.memory.growth import Growth
+from safetrain.memory.limits import Limit, MachineLimit, StatedLimit
+from safetrain.memory.sizes import GIB
+from safetrain.memory.supervision import request_restart
+from safetrain.memory.tree import ProcessTree, is_alive
+
+_FASTEST_FILL = 8 * GIB  # bytes a second
+
+
+class Watch:
+    """Readings of a process tree from outside, against a limit if there is one, and the machine's always."""
+
+    def __init__(self, tree: ProcessTree, limit: int | None) -> None:
+        self.tree = tree
+        self.growth = Growth()
+        self.pause = 0.0  # seconds for which the tree can safely go unwatched
+        self._limits: list[Limit] = [MachineLimit(last_resort=True)]
+        if limit is not None:
+            self._limits.insert(0, StatedLimit(limit, "the job"))
+
+    def breach(self) -> str | None:
+        """Take a reading, and say why the tree must be killed, if it must."""
+        used = self.tree.usage()
+        self.growth.add(time.monotonic(), used)
+        self.pause = min(max(min(limit.left(used) for limit in self._limits) / _FASTEST_FILL, 0.01), 0.1)
+        for limit in self._limits:
+            if limit.breach(used) and (reason := limit.breach(self.tree.usage(exact=True), again=True)):
+                return reason
+        return None
+
+
+class Watchdog:
+    """A small process that kills this one and its descendants at `limit`, and ends when this one does."""
+
+    def __init__(self, limit: int | None) -> None:
+        program = (
+            f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.keep_watch({os.getpid()}, {limit})"
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", program, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # out of Ctrl-C's reach
+        )
+        self.pid = self._process.pid
+        assert self._process.stdout is not None
+        if not self._process.stdout.readline():
+            self.stop()
+            raise SafeTrainError(f"kill=True needs a second process, and {sys.executable} failed to run it.")
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+def keep_watch(pid: int, limit: int | None) -> None:
+    """The watchdog's program."""
+    owner = psutil.Process(pid)
+    watch = Watch(ProcessTree(pid, spare=[os.getpid()]), limit)
+    orphaned = threading.Event()
+
+    def wait_for_end_of_input() -> None:
+        os.read(0, 1)
+        orphaned.set()
+
+    threading.Thread(target=wait_for_end_of_input, daemon=True).start()
+    print("watching", flush=True)
+    while (reason := watch.breach()) is None:
+        if orphaned.wait(watch.pause) or not is_alive(owner):  # a fork of the owner can hold the pipe open
+            return
+    watch.tree.freeze()
+    request_restart(f"its own guard killed it: {reason}")
+    with contextlib.suppress(OSError):
+        print(
+            f"safetrain: killing process {pid}: {reason}. {watch.growth.describe()}\n"
+            "Raise the limit, or look for a leak with `safetrain doctor`.",
+            file=sys.stderr,
+            flush=True,
+        )
+    watch.tree.kill()
