@@ -1,0 +1,125 @@
+"""`safetrain run`: an unmodified script under a hard memory limit, restarted when memory stops it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
+
+from safetrain.memory.room import oom_kills
+from safetrain.memory.supervision import Supervision, take_notes
+from safetrain.memory.tree import ProcessTree
+from safetrain.memory.watchdog import Watch
+from safetrain.runs.restarts import Restarts
+
+_KILLED = 128 + 9
+_PR_SET_PDEATHSIG = 1
+
+
+def _signals(*names: str) -> list[int]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+_STOP_SIGNALS = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1")
+_FORWARDED_SIGNALS = _STOP_SIGNALS + _signals("SIGUSR2")
+_KEYBOARD_SIGNALS = _signals("SIGINT", "SIGQUIT")
+
+
+class Supervisor:
+    """Runs a command with this process's streams and signals, and kills its process tree at `limit`."""
+
+    def __init__(self, command: Sequence[str], *, limit: int | None, restarts: Restarts) -> None:
+        self._command = command
+        self._limit = limit
+        self._restarts = restarts
+        self._child: subprocess.Popen[bytes] | None = None
+        self._stop_signal: int | None = None
+
+    def run(self) -> int:
+        """Return the exit code of the last attempt, as a shell would report it."""
+        with self._forwarding_signals(), tempfile.TemporaryDirectory(prefix="safetrain-") as folder:
+            notes_path = Path(folder, "notes")
+            supervision = Supervision(str(notes_path), self._limit, root=os.getpid(), spare=[os.getpid()])
+            while True:
+                code, tree, killed_because = self._attempt(supervision)
+                notes = take_notes(notes_path)
+                reason = killed_because or next(iter(notes["restart"]), None)
+                if code == 0 or reason is None:
+                    return code
+                tree.kill()  # whatever the script left running would count against the next attempt
+                _say(f"the script ended early: {reason.rstrip('.')}.")
+                if self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
+                    return code
+                if refusal := self._restarts.take(notes["progress"]):
+                    _say(refusal)
+                    return code
+                _say(f"restart {self._restarts.used} of {self._restarts.allowed}.")
+
+    def _attempt(self, supervision: Supervision) -> tuple[int, ProcessTree, str | None]:
+        """Run the command once. Return its exit code, its tree, and why it was killed if that was for memory."""
+        oom_kills_before = oom_kills()
+        self._child = child = subprocess.Popen(
+            self._command,
+            env=os.environ | supervision.environment(),
+            close_fds=False,  # `3>log` and `<(...)` in a shell are streams too
+            preexec_fn=_end_with_parent(),
+        )
+        if self._stop_signal is not None:  # it came while there was no child to pass it to
+            child.send_signal(self._stop_signal)
+        watch = Watch(ProcessTree(child.pid), self._limit)
+        while child.poll() is None:
+            if breach := watch.breach():
+                watch.tree.kill()
+                child.wait()
+                return _KILLED, watch.tree, f"it was killed because {breach}. {watch.growth.describe()}".rstrip()
+            time.sleep(watch.pause)
+        code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+        by_kernel = code == _KILLED and oom_kills() > oom_kills_before
+        return code, watch.tree, "the system killed it for lack of memory" if by_kernel else None
+
+    @contextlib.contextmanager
+    def _forwarding_signals(self) -> Iterator[None]:
+        # An ignored signal, as under nohup, stays ignored, and the child inherits that.
+        wanted = [number for number in _FORWARDED_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+        previous = {number: signal.signal(number, self._forward) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _forward(self, number: int, frame: FrameType | None) -> None:
+        if number in _STOP_SIGNALS:
+            self._stop_signal = number
+        # A terminal sends Ctrl-C to the child as well, and a second one would abort its checkpoint.
+        if self._child is not None and not (number in _KEYBOARD_SIGNALS and _in_terminal_foreground()):
+            self._child.send_signal(number)
+
+
+def _in_terminal_foreground() -> bool:
+    if sys.platform == "win32":
+        return True
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _end_with_parent() -> Callable[[], object] | None:
+    """Return what makes Linux send the child SIGTERM if the supervisor is killed, so it never runs unguarded."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a closed stderr is no reason to give up the job
+        print(f"safetrain: {text}", file=sys.stderr, flush=True)
