@@ -1,9 +1,12 @@
 """What TensorFlow keeps, read from its private names. Reading loads nothing, starts nothing and clears nothing."""
 
+import math
 import random
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+ENDLESS = -1
 
 _CLASSES = {
     "Function": "eager.polymorphic_function.polymorphic_function",
@@ -14,7 +17,8 @@ _CLASSES = {
     "BaseResourceVariable": "ops.resource_variable_ops",
     "OwnedIterator": "data.ops.iterator_ops",
     "CacheDataset": "data.ops.cache_op",
-    "TakeDataset": "data.ops.take_op._TakeDataset",
+    "_RepeatDataset": "data.ops.repeat_op",
+    "_TakeDataset": "data.ops.take_op",
 }
 
 
@@ -27,9 +31,8 @@ def loaded(path: str) -> Any:
     return sys.modules.get(f"tensorflow.python.{path}")
 
 
-def tf_class(name: str) -> type:
-    module, _, private_name = _CLASSES[name].partition("._")
-    return getattr(loaded(module), f"_{private_name}" if private_name else name, _Absent)
+def tf_class(name: str) -> Any:
+    return getattr(loaded(_CLASSES[name]), name, _Absent)
 
 
 def _context() -> Any:
@@ -99,19 +102,23 @@ def onednn_is_on() -> bool:
     return port is not None and port.IsMklEnabled()
 
 
-def memory_caches(iterator: Any) -> Iterator[tuple[int | None, Any]]:
-    """Yield the length and element spec of each `cache()` in memory that feeds an iterator.
+class Cache(NamedTuple):
+    length: int | None  # None if unknown, or ENDLESS
+    element_spec: Any
+    repeated: bool  # a `repeat()` follows, so whoever wrote it expects the input to end
 
-    The length is None if it is unknown, and -1 if it is endless.
-    """
-    pending = [iterator._dataset] if hasattr(iterator, "_dataset") else []
+
+def memory_caches(iterator: Any) -> Iterator[Cache]:
+    """Yield each `cache()` in memory that feeds an iterator."""
+    pending = [(iterator._dataset, False)] if hasattr(iterator, "_dataset") else []
     while pending:
-        dataset = pending.pop()
-        pending += dataset._inputs()
+        dataset, repeated = pending.pop()
+        repeated |= isinstance(dataset, tf_class("_RepeatDataset"))
+        pending += [(source, repeated) for source in dataset._inputs()]
         if isinstance(dataset, tf_class("CacheDataset")) and _is_eager(dataset) and not dataset._filename.numpy():
             with loaded("eager.context").eager_mode():
                 length = _length(dataset)
-            yield length, dataset.element_spec
+            yield Cache(length, dataset.element_spec, repeated)
 
 
 def _is_eager(dataset: Any) -> bool:
@@ -120,8 +127,54 @@ def _is_eager(dataset: Any) -> bool:
 
 def _length(dataset: Any) -> int | None:
     length = int(dataset.cardinality())
-    if length >= -1:
+    if length >= ENDLESS:
         return length
     # A filter hides the length, but what it reads may still be endless.
-    inputs = [] if isinstance(dataset, tf_class("TakeDataset")) else dataset._inputs()
-    return -1 if inputs and all(_length(source) == -1 for source in inputs) else None
+    inputs = [] if isinstance(dataset, tf_class("_TakeDataset")) else dataset._inputs()
+    return ENDLESS if inputs and all(_length(source) == ENDLESS for source in inputs) else None
+
+
+def tensor_pool() -> tuple[int, int]:
+    """Return the bytes of the tensors in oneDNN's pool, now and at the peak.
+
+    malloc sees only the pool itself, which doubles when it is full and never shrinks.
+    """
+    context = _context()
+    if context is None or not context._initialized or not onednn_is_on():
+        return 0, 0
+    try:
+        info = context.get_memory_info("CPU:0")
+    except ValueError:  # this allocator keeps no statistics
+        return 0, 0
+    return info["current"], info["peak"]
+
+
+def variable_handle(variable: Any) -> Any:
+    return getattr(variable, "_handle", None)
+
+
+def tensor_bytes(tensor: Any) -> int | None:
+    """Return the bytes behind an eager tensor or a variable's handle; None for a dataset, an iterator and the like."""
+    dtype = tensor.dtype
+    if dtype.name not in ("resource", "variant", "string"):
+        return tensor._num_elements() * dtype.size
+    held: Any = getattr(tensor._handle_data, "shape_and_type", ()) if dtype.name == "resource" else ()
+    if len(held) != 1:
+        return None
+    item_size = loaded("framework.dtypes").as_dtype(held[0].dtype).size
+    return math.prod(max(dim.size, 0) for dim in held[0].shape.dim) * item_size
+
+
+def constant_bytes(op: Any) -> int:
+    """Return the bytes of the array that an op embeds in its graph."""
+    if op.type != "Const":
+        return 0
+    return (op.outputs[0].shape.num_elements() or 0) * op.outputs[0].dtype.size
+
+
+def held_by_graph(graph: Any) -> list[Any]:
+    """Return what a function's graph keeps alive: captured tensors, Python functions and the graph around it."""
+    if not graph.building_function or not hasattr(graph, "_function_captures"):
+        return []
+    outer = [graph.outer_graph] if graph.outer_graph.building_function else []
+    return [*graph.external_captures, *getattr(graph, "_py_funcs_used_in_graph", ()), *outer]

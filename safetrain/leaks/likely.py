@@ -80,7 +80,7 @@ def _from_counters(counts: dict[str, int], seeds_then: random.Random | None) -> 
     if counts["traced graphs"] >= _MANY_TRACES and (cause := _from_traces()):
         return cause
     for iterator in live_instances(counters.tf_class("OwnedIterator")):
-        if any(length == -1 for length, _ in counters.memory_caches(iterator)):
+        if any(cache.length == counters.ENDLESS for cache in counters.memory_caches(iterator)):
             return "a dataset calls `cache()` on endless input, and so stores every element: put it before `repeat()`"
     if _many_seeded_draws(seeds_then):
         return (

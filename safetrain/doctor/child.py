@@ -1,0 +1,174 @@
+"""The process that runs the script. It rewrites its report as it goes, so that even a killed script leaves one."""
+
+import _thread
+import builtins
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from safetrain.doctor.examination import Examination
+from safetrain.doctor.report import Report
+from safetrain.errors import MemoryLimitError
+from safetrain.memory import MemoryGuard
+from safetrain.memory.room import room
+from safetrain.memory.sizes import MIB
+
+# Never really sent, so no system call is interrupted: it only makes Python run a handler in the main thread.
+_LOOK = getattr(signal, "SIGURG", None) or signal.Signals["SIGBREAK"]
+_MAX_POINTS = 400
+_GRACE_SECONDS = 5
+
+
+class _Enough(BaseException):
+    """Unwinds the script once the doctor has its verdict."""
+
+
+class Doctor:
+    def __init__(self, script: str, report: Path, seconds: float, limit: int | None) -> None:
+        self._script, self._report, self._seconds, self._limit = script, report, seconds, limit
+        self._examination = Examination(seconds)
+        self._guard = MemoryGuard()
+        self._busy = threading.Lock()
+        self._done = False
+        self._stopped = False
+        self._looked = self._next_look = self._next_save = time.monotonic()
+
+    def run(self) -> None:
+        pid, frames, ending, error = os.getpid(), [], "finished", ""
+        signal.signal(_LOOK, self._look)
+        self._look(0, None)
+        threading.Thread(target=self._keep_looking, name="safetrain-doctor", daemon=True).start()
+        try:
+            _execute(self._script)
+        except BaseException as raised:
+            self._busy.acquire()
+            frames = [frame for frame, _ in traceback.walk_tb(raised.__traceback__)]
+            ending, error = ("time", "") if self._stopped else _describe(raised)
+        else:
+            self._busy.acquire()
+        if not self._done and os.getpid() == pid:
+            self._finish(ending, error, frames)
+
+    def _keep_looking(self) -> None:
+        while not self._done:
+            time.sleep(max(0.005, self._next_look - time.monotonic()))
+            _thread.interrupt_main(_LOOK)
+            if time.monotonic() - self._looked > 1:  # the main thread is blocked, or deep in native code
+                self._look(0, None)
+        if self._stopped:
+            time.sleep(_GRACE_SECONDS)
+            for worker in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    worker.kill()
+            os._exit(0)
+
+    def _look(self, signal_number: int, frame: types.FrameType | None) -> None:
+        start = time.monotonic()
+        if self._done or start < self._next_look or not self._busy.acquire(blocking=False):
+            return
+        try:
+            surveys = self._examination.watch.census
+            self._examine(frame)
+            now, surveyed = time.monotonic(), self._examination.watch.census is not surveys
+            pause = max(0.01, self._examination.clock / 300, 0 if surveyed else min(10 * (now - start), 0.25))
+            self._next_look, self._looked = now + pause, now if frame else self._looked
+        finally:
+            self._busy.release()
+        if self._stopped and frame is not None:
+            raise _Enough
+
+    def _examine(self, frame: types.FrameType | None) -> None:
+        try:
+            self._examination.look(frame)
+            self._guard.check()
+        except MemoryLimitError as error:
+            self._stop("memory", str(error).partition(". ")[0])
+        except Exception:  # it must not surface in the script, which might handle it
+            traceback.print_exc()
+            self._done = self._stopped = True
+            self._save("failed", "the doctor itself did, with the traceback above")
+        else:
+            if self._examination.clock >= self._seconds:
+                self._stop("time", "")
+            elif time.monotonic() >= self._next_save:
+                self._next_save = time.monotonic() + 0.25 + self._examination.clock / 20
+                self._save("running", "")
+
+    def _stop(self, ending: str, error: str) -> None:
+        self._stopped = True
+        self._finish(ending, error, [])
+
+    def _finish(self, ending: str, error: str, frames: Sequence[types.FrameType]) -> None:
+        self._save(ending, error)
+        self._examination.conclude(frames, returned=ending == "finished")
+        self._save(ending, error)
+        self._done = True
+
+    def _save(self, ending: str, error: str) -> None:
+        samples = self._examination.watch.samples
+        samples = samples[:: -(1 + len(samples) // _MAX_POINTS)][::-1]
+        used = samples[-1].used if samples else 0
+        report = Report(
+            self._script,
+            self._examination.diagnosis(),
+            ending,
+            error,
+            tensorflow=getattr(sys.modules.get("tensorflow"), "__version__", None),
+            limit_mib=round(min(self._limit or sys.maxsize, used + room(used).left) / MIB),
+            seconds=[round(sample.at, 2) for sample in samples],
+            memory_mib=[round(sample.used / MIB, 1) for sample in samples],
+            heap_mib=[round(sample.heap / MIB, 1) for sample in samples],
+            counters={name: [sample.counts.get(name, 0) for sample in samples] for name in samples[-1].counts},
+        )
+        draft = self._report.with_suffix(".draft")
+        draft.write_text(report.to_json())
+        draft.replace(self._report)
+
+
+def _execute(script: str) -> None:
+    """Run a file as `python script` would, and wait for its threads. Unlike runpy, leave its globals in place."""
+    path = os.path.abspath(script)
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__file__=path, __builtins__=builtins)
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
+    for thread in threading.enumerate():
+        # Python itself dismisses the idle workers of a pool, but only as it exits.
+        pooled = type(thread).__module__.startswith("concurrent") or thread.name.startswith("ThreadPoolExecutor")
+        if not (thread.daemon or pooled or thread is threading.current_thread()):
+            thread.join()
+
+
+def _describe(raised: BaseException) -> tuple[str, str]:
+    """Return the ending and the error for an exception, and print what Python would."""
+    if isinstance(raised, KeyboardInterrupt):
+        return "interrupted", ""
+    if isinstance(raised, SystemExit):
+        return ("finished", "") if raised.code in (0, None) else ("failed", f"it called exit({raised.code!r})")
+    entry = raised.__traceback__
+    while entry is not None and entry.tb_frame.f_code.co_filename == __file__:
+        entry = entry.tb_next
+    traceback.print_exception(type(raised), raised, entry)
+    summary = f"{type(raised).__name__}: {str(raised).strip()}".splitlines()[0].removesuffix(": ")
+    return "memory" if isinstance(raised, MemoryError) else "failed", summary
+
+
+def main() -> None:
+    options, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
+    if options["keep_stdout_clean"]:
+        os.dup2(2, 1)
+    Doctor(sys.argv[0], Path(options["report"]), options["seconds"], options["limit"]).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""`safetrain doctor`: runs a script in a watched process, under the memory guard, and reports on it."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetrain.doctor.diagnosis import Diagnosis
+from safetrain.doctor.page import render
+from safetrain.doctor.report import FAILURE, Report
+from safetrain.memory import parse_size
+from safetrain.runs.restarts import Restarts
+from safetrain.runs.supervisor import Supervisor
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="watch a script, and name the cause, the line and the fix of its leak",
+        description="Run an unmodified script for a while, and say whether it leaks memory, why, and on which line.",
+        usage="%(prog)s [--seconds N] [--memory-limit SIZE] [--json] [--report FILE.html] script.py [args]",
+        epilog="Exit code: 0 no leak, 1 a leak, 2 the script or the command failed, 3 can't tell.",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=_seconds,
+        default=30,
+        metavar="N",
+        help="stop the script after this long, not counting the import of TensorFlow (default 30)",
+    )
+    parser.add_argument(
+        "--memory-limit",
+        type=_memory_limit,
+        metavar="SIZE",
+        help='such as 8GiB or 80%%; "auto", the default, acts only when the machine or the container runs out',
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, and send the script's output to stderr")
+    parser.add_argument("--report", type=_page_path, metavar="FILE.html", help="also write a page with charts")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args]", help="passed on unchanged")
+
+    def doctor(args: argparse.Namespace) -> int:
+        script = args.script[1:] if args.script[:1] == ["--"] else args.script
+        if not script:
+            parser.error("name the script to watch")
+        if not os.path.isfile(script[0]):
+            hint = " Leave out the interpreter: safetrain uses its own." if "python" in script[0] else ""
+            parser.error(f"there is no script {script[0]!r} in {os.getcwd()}.{hint}")
+        report = examine(script, seconds=args.seconds, limit=args.memory_limit, keep_stdout_clean=args.json)
+        print(report.to_json() if args.json else _printable(f"\n{report.to_text()}"))
+        try:
+            if args.report:
+                args.report.write_text(render(report), encoding="utf-8", errors="replace")
+        except OSError as error:
+            print(f"safetrain: can't write the page: {error}", file=sys.stderr)
+            return FAILURE
+        return report.exit_code
+
+    parser.set_defaults(handler=doctor)
+
+
+def examine(script: Sequence[str], *, seconds: float, limit: int | None, keep_stdout_clean: bool) -> Report:
+    with tempfile.TemporaryDirectory(prefix="safetrain-") as folder:
+        path = Path(folder, "report.json")
+        options = {"report": str(path), "seconds": seconds, "limit": limit, "keep_stdout_clean": keep_stdout_clean}
+        command = [sys.executable, "-m", "safetrain.doctor.child", json.dumps(options), *script]
+        code = Supervisor(command, limit=limit, restarts=Restarts(0)).run()
+        if path.exists():
+            report = Report.from_json(path.read_text())
+        else:
+            report = Report(script[0], Diagnosis(None, note="The script never started.", round="second"))
+    return report if report.ending != "running" else dataclasses.replace(report, **_sudden_ending(code))
+
+
+def _sudden_ending(code: int) -> dict[str, Any]:
+    """Say what became of a process that had no time to say so itself."""
+    if code == 0:
+        return {"ending": "finished"}
+    if code - 128 in (signal.SIGINT, signal.SIGTERM):
+        return {"ending": "interrupted"}
+    if code == 128 + 9:
+        return {"ending": "memory", "error": "it was killed"}
+    with contextlib.suppress(ValueError):
+        return {"ending": "failed", "error": f"it died of {signal.Signals(code - 128).name}"}
+    return {"ending": "failed", "error": f"its exit code was {code}"}
+
+
+def _printable(text: str) -> str:
+    """Names from the script may hold what would steer a terminal, or what it can't encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds.")
+
+
+def _memory_limit(text: str) -> int | None:
+    try:
+        return None if text == "auto" else parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _page_path(text: str) -> Path:
+    path = Path(text).absolute()
+    if path.suffix == ".py":
+        raise argparse.ArgumentTypeError(f"{text!r} looks like the script. Name the page first: --report leak.html")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"can't write {text!r}. Name a file in a folder that exists.")
+    return path

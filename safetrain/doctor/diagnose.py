@@ -1,0 +1,93 @@
+"""`diagnose`: call a function again and again, and say what it leaks."""
+
+import inspect
+import numbers
+from collections.abc import Callable
+
+from safetrain.doctor.diagnosis import Diagnosis, locate
+from safetrain.leaks import Baseline
+from safetrain.leaks.sites import LineTracer, definition, here
+from safetrain.leaks.trend import GAPS
+from safetrain.leaks.verdict import Verdict, judge
+from safetrain.leaks.watch import Watch
+from safetrain.memory import MemoryGuard
+
+__all__ = ["Diagnosis", "diagnose"]
+
+_WARM_UP = 3
+_MAX_WINDOWS = 3
+
+
+def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
+    """Call `fn()` repeatedly, and say whether it leaks, why, on which line, and how to fix it.
+
+    Three calls warm up, and the next `rounds` are measured. If memory rose but not steadily, up to twice as many
+    follow. One last call finds the line of a leak. Growth under 2 MiB over all the rounds counts as noise, so more
+    rounds see smaller leaks. With fewer than 4, the answer is that it can't tell.
+
+    Raises:
+        MemoryLimitError: If the machine is about to run out of memory.
+    """
+    _check(fn, rounds)
+    tracer = LineTracer()
+    guard = MemoryGuard()._explain_with(Baseline().likely_cause)
+    with Watch(fn) as watch:
+
+        def run(count: int) -> None:
+            for _ in range(count):
+                guard.check()
+                fn()
+                watch.sample(len(watch.samples))
+
+        watch.sample(0)
+        run(_WARM_UP)
+        if rounds < GAPS:
+            run(rounds)
+            return Diagnosis(None, note=f"It takes {GAPS} rounds or more to tell a leak from noise, not {rounds}.")
+        verdict = _measure(watch, lambda: run(rounds))
+    if any(clue.site is None for clue, _ in verdict.causes):
+        tracer.start()
+        try:
+            fn()
+        finally:
+            tracer.stop()
+    files = watch.census.files if watch.census else []
+    return locate(verdict, tracer, files, definition(fn) or here(), round="call")
+
+
+def _measure(watch: Watch, run_rounds: Callable[[], None]) -> Verdict:
+    watch.survey()
+    while True:
+        run_rounds()
+        assert watch.current is not None
+        if not watch.worth_a_survey():
+            return judge([watch.current])
+        watch.survey()
+        verdict = judge(watch.windows)
+        if verdict.causes or (verdict.leaking is False and not watch.windows[-1].growth()):
+            return verdict
+        if len(watch.windows) == _MAX_WINDOWS:
+            return (
+                verdict
+                if verdict.leaking is False
+                else Verdict(None, verdict.rate, note=f"{verdict.note} Try more rounds.")
+            )
+
+
+def _check(fn: object, rounds: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"diagnose needs a function to call, not {type(fn).__name__}. Pass `step`, not `step()`.")
+    if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
+        raise TypeError(
+            "Calling this function doesn't run it. Pass `lambda: list(fn())` or `lambda: asyncio.run(fn())`."
+        )
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind()
+    except TypeError as error:
+        raise TypeError(f"diagnose calls fn with no arguments, so it is {error}. Pass `lambda: fn(...)`.") from None
+    except ValueError:  # a built-in that has no signature
+        pass
+    if isinstance(rounds, bool) or not isinstance(rounds, numbers.Integral):
+        raise TypeError(f"rounds is a whole number, not {rounds!r}.")
+    if int(rounds) < 1:
+        raise ValueError(f"rounds must be 1 or more, not {rounds}.")

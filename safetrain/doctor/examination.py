@@ -1,0 +1,109 @@
+"""Watches a program that has no rounds: decides when to look closely, and which stretch of its run to judge."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from types import FrameType
+
+from safetrain.doctor.diagnosis import Diagnosis, locate
+from safetrain.leaks.sites import LineTracer, Site, here, user_frames
+from safetrain.leaks.verdict import Verdict, judge
+from safetrain.leaks.watch import Watch, is_importing
+from safetrain.leaks.window import Window
+
+_WARM_UP_STEPS = 3
+_TRACE_SECONDS = 2.0
+_TOO_SHORT = Verdict(None, note="It saw too little training to judge: let the script run longer, or raise --seconds.")
+
+
+class Examination:
+    """Call `look()` often, then `conclude()`.
+
+    Each window is as long as all before it, so that a short script gets a verdict and a long one is seldom paused.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.watch = Watch()
+        self._seconds = seconds
+        self._clock = 0.0  # leaves out our own pauses and the import of TensorFlow
+        self._last_look = time.monotonic()
+        self._stage = (False, False)
+        self._stage_start = 0.0
+        self._verdict = _TOO_SHORT
+        self._tracer = LineTracer()
+        self._trace_until = 0.0
+        self._lines: Counter[Site | None] = Counter()
+
+    @property
+    def clock(self) -> float:
+        return self._clock
+
+    def look(self, frame: FrameType | None) -> None:
+        """Take a sample. `frame` is where the program was paused for it, unless this is another thread."""
+        if not (is_importing("tensorflow") or is_importing("keras")):
+            self._clock += time.monotonic() - self._last_look
+            self.watch.sample(self._clock)
+            self._lines[here()] += 1
+            if self._clock >= self._trace_until:
+                self._tracer.stop()
+            self._survey_if_due(frame)
+        self._last_look = time.monotonic()
+
+    def diagnosis(self) -> Diagnosis:
+        """Return the verdict so far."""
+        home = next((line for line, _ in self._lines.most_common() if line), None)
+        files = self.watch.census.files if self.watch.census else []
+        return locate(self._verdict, self._tracer, files, home, round="second")
+
+    def conclude(self, frames: Sequence[FrameType], *, returned: bool) -> None:
+        """Judge the last window. If the script has `returned`, the variables of its functions are gone."""
+        self._tracer.stop()
+        window, earlier = self.watch.current, self.watch.windows
+        if window is None:
+            return
+        if returned:  # the very end is a last evaluation, saving and cleaning up
+            del window.samples[len(window.samples) * 9 // 10 + 1 :]
+        if self._is_long_enough(window) and not (earlier and window.span < earlier[-1].span / 4):
+            rose = any(window.trend(gauge).steady for gauge in ("heap", "tensors"))
+            verdict = self._judge(frames)
+            held = any(clue.cause not in ("uncollected-cycles", "native") for clue, _ in verdict.causes)
+            if not (returned and rose and not held):
+                self._verdict = verdict
+            elif not self._verdict.leaking:
+                self._verdict = verdict if verdict.leaking or window.growth() else _TOO_SHORT
+        if not returned and not self._stage[1] and self._verdict.leaking is False:
+            self._verdict = _TOO_SHORT  # it may still be preparing
+
+    def _survey_if_due(self, frame: FrameType | None) -> None:
+        stage = ("tensorflow" in sys.modules, self.watch.calls.totals["steps"] >= _WARM_UP_STEPS)
+        if stage != self._stage:  # what came before was preparation
+            self._stage, self._stage_start, self._verdict = stage, self._clock, _TOO_SHORT
+            self.watch.current, self.watch.windows = None, []
+        window = self.watch.current
+        if window is None:
+            if stage[1] or self._clock - self._stage_start > 0.5:
+                self.watch.survey()
+            return
+        due = self._stage_start + 2 * (window.samples[0].at - self._stage_start) <= self._clock < 0.6 * self._seconds
+        if due and len(window.samples) % 5 == 0 and self._is_long_enough(window):
+            self._tracer.stop()
+            self._verdict = self._judge(())
+            if frame is not None and any(clue.site is None for clue, _ in self._verdict.causes):
+                self._tracer.start(user_frames(frame))
+                self._trace_until = self._clock + _TRACE_SECONDS
+
+    def _is_long_enough(self, window: Window) -> bool:
+        return len(window.samples) >= 10 and (window.steps >= 4 if self._stage[1] else window.span >= 1)
+
+    def _judge(self, frames: Sequence[FrameType]) -> Verdict:
+        window = self.watch.current
+        assert window is not None
+        if self.watch.worth_a_survey():
+            self.watch.survey(frames)
+            verdict = judge(self.watch.windows)
+        else:
+            verdict = judge([window])
+        if verdict.leaking is False and window.span < 0.5:
+            return _TOO_SHORT
+        return verdict

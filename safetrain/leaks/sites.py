@@ -1,0 +1,133 @@
+"""Lines of the user's own code: which one is running, which one allocates, and which one matches."""
+
+import functools
+import linecache
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections import Counter
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from safetrain._private import counters
+from safetrain.memory import live_heap, memory_usage
+
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), os.path.dirname(os.path.dirname(__file__)))
+    if folder != sys.prefix
+)
+_MAX_TRACED_LINES = 3000
+_GENERATED = re.compile(r"[\\/](site|dist)-packages[\\/]|__autograph_generated_file|^<(frozen|attrs|decorator)")
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    """Say whether a file is the user's, rather than part of Python, an installed package or safetrain."""
+    return not (file.startswith(_LIBRARIES) or _GENERATED.search(file))
+
+
+def definition(function: Any) -> Site | None:
+    """Return where a function, method, partial or callable object was written."""
+    for inner in ("func", "__wrapped__", "__func__"):
+        function = getattr(function, inner, function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return Site(code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None
+
+
+def user_frames(frame: FrameType | None) -> Iterable[FrameType]:
+    """Yield the frames of a stack that run the user's code, innermost first."""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if is_users(file) and (file != "<string>" or frame.f_globals.get("__name__") == "__main__"):
+            yield frame
+        frame = frame.f_back
+
+
+def here() -> Site | None:
+    """Return the user's line that led to this call."""
+    return next((Site(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames(sys._getframe())), None)
+
+
+class LineTracer:
+    """Follows the user's code for a short while, to see which lines run and which leave memory behind."""
+
+    def __init__(self) -> None:
+        self.ran: Counter[Site] = Counter()
+        self._lines_left = 0
+        self._unfreed: list[tuple[int, Site]] = []
+        self._running: Site | None = None
+        self._held = 0
+        self._previous: Any = None
+
+    def start(self, frames: Iterable[FrameType] = ()) -> None:
+        """Trace this thread's calls from now on, and these frames, which are already running."""
+        self._previous, self._running, self._lines_left = sys.gettrace(), None, _MAX_TRACED_LINES
+        for frame in frames:
+            frame.f_trace = self._on_line
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        if sys.gettrace() == self._on_call:
+            sys.settrace(self._previous)
+        self._lines_left = 0
+
+    def busiest(self) -> Site | None:
+        """Return the line that left the most memory behind."""
+        kept: Counter[Site] = Counter()
+        for nbytes, line in self._unfreed:
+            kept[line] += nbytes
+        return next((line for line, _ in (kept or self.ran).most_common(1)), None)
+
+    def find(self, pattern: str, files: Iterable[str], near: Site | None) -> Site | None:
+        """Return the line that matches: one that was seen to run if possible, and the closest to `near`."""
+        matches = [
+            Site(file, number)
+            for file in dict.fromkeys([*(line.file for line in self.ran), *files])
+            for number, text in enumerate(linecache.getlines(file), start=1)
+            if re.search(pattern, text.partition("#")[0])
+        ]
+        file, line = near or ("", 0)
+        return min(matches, key=lambda at: (at not in self.ran, at.file != file, abs(at.line - line)), default=None)
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
+        return self._on_line if is_users(frame.f_code.co_filename) else None
+
+    def _on_line(self, frame: FrameType, event: str, arg: object) -> Any:
+        if self._lines_left <= 0:
+            self.stop()
+            return None
+        self._lines_left -= 1
+        held = (live_heap() or memory_usage()) + counters.tensor_pool()[0]
+        if self._running is not None:
+            self._book(held - self._held, self._running)
+        current = next(iter(user_frames(frame.f_back if event == "return" else frame)), None)
+        self._running, self._held = current and Site(current.f_code.co_filename, current.f_lineno), held
+        if self._running is not None:
+            self.ran[self._running] += 1
+        return self._on_line
+
+    def _book(self, change: int, line: Site) -> None:
+        if change > 4096:
+            self._unfreed.append((change, line))
+        elif change < -4096 and self._unfreed:
+            # What was freed is most likely a temporary of about that size, which another line made.
+            nbytes, origin = min(reversed(self._unfreed), key=lambda entry: abs(entry[0] + change))
+            self._unfreed.remove((nbytes, origin))
+            if nbytes + change > 4096:
+                self._unfreed.append((nbytes + change, origin))

@@ -1,0 +1,101 @@
+"""The rules: is it a leak, and which clues account for it?"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from safetrain.leaks.clues import BOUNDED, UNSURE, Clue
+from safetrain.leaks.window import Window
+from safetrain.memory import format_size
+
+_SMALLEST_SHARE = 0.1
+_CYCLES = Clue(
+    "uncollected-cycles",
+    0,
+    0,
+    "Dead objects pile up in reference cycles, which Python collects too rarely: `gc.collect()` freed them",
+    "Call `gc.collect()` after each round, or `safetrain.cleanup()` between models",
+)
+_SLACK = Clue(
+    "allocator-slack",
+    0,
+    0,
+    "The live heap is flat, but malloc keeps more and more freed memory: asking it to trim gave that back",
+    "On Linux, start Python with `MALLOC_MMAP_THRESHOLD_=1048576 MALLOC_ARENA_MAX=2`, or call `psutil.heap_trim()`",
+)
+_NATIVE = Clue(
+    "native",
+    0,
+    0,
+    "No Python object, trace, graph or known cache accounts for the growth, so it isn't your Python code: "
+    "it is inside TensorFlow, a driver or another native library",
+    "Upgrade that library. Until then, checkpoint and restart: `safetrain run --restarts 20 script.py`, "
+    "or `safetrain.isolated(fn, restarts=20)`",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    leaking: bool | None  # None: can't tell
+    rate: float = 0.0  # bytes per round or second
+    causes: Sequence[tuple[Clue, float]] = ()  # each with its rate, the largest first
+    note: str = ""
+
+
+def judge(windows: Sequence[Window]) -> Verdict:
+    """Judge the last window. Those before it tell growth that comes in bursts from a single jump."""
+    window = windows[-1]
+    growth, garbage, gauge = window.growth(), window.garbage(), window.gauge()
+    if gauge is not None and _keeps_growing(windows, gauge):
+        slack = gauge == "used" and window.trimmed >= growth / 2
+        return _verdict(window, [(_SLACK, growth)] if slack else _share_out(growth, window, garbage), garbage)
+    if garbage:
+        return _verdict(window, _share_out(growth, window, garbage), garbage)
+    if shares := _small_but_certain(window):
+        return _verdict(window, shares, 0)
+    if gauge is None:
+        return Verdict(False, max(0, window.trend("heap").rate), note="Memory is flat.")
+    if window.trend(gauge).settled:
+        return Verdict(False, note=f"Memory rose by {format_size(int(growth))}, and then stayed level.")
+    note = f"Memory rose by {format_size(int(growth))}, but not steadily: that may be a warm-up or a leak."
+    return Verdict(None, growth / window.span, note=note)
+
+
+def _keeps_growing(windows: Sequence[Window], gauge: str) -> bool:
+    if windows[-1].trend(gauge).steady:
+        # Resident memory drifts upward in healthy programs too, so it has to do that twice.
+        return gauge != "used" or (len(windows) > 1 and windows[-2].gauge() is not None)
+    rates = [window.growth() / window.span for window in windows[-3:]]
+    return len(rates) == 3 and min(rates) > max(rates) / 3
+
+
+def _share_out(growth: float, window: Window, garbage: float) -> list[tuple[Clue, float]]:
+    """Give each clue what was measured for it, and the rest to the first that could explain it."""
+    measured = sum(clue.least for clue in window.clues)
+    scale = min(1, growth / measured) if measured else 0
+    rest, shares = growth - measured * scale, []
+    for clue in window.clues:
+        extra = min(rest, clue.most - clue.least)
+        rest -= extra
+        shares.append((clue, clue.least * scale + extra))
+    if rest >= max(window.noise / 2, (growth + garbage) / 3):
+        shares.append((_NATIVE, rest))
+    return shares
+
+
+def _small_but_certain(window: Window) -> list[tuple[Clue, float]]:
+    """Traces and ops are never freed, so with those, growth that is steady needn't be large."""
+    trend = dataclasses.replace(window.trend("heap"), noise=window.noise / 32)
+    certain = [clue for clue in window.clues if clue.cause in ("retracing", "graph-growth") and clue.least]
+    return [(max(certain, key=lambda clue: clue.least), trend.rise)] if certain and trend.steady else []
+
+
+def _verdict(window: Window, shares: list[tuple[Clue, float]], garbage: float) -> Verdict:
+    shares = sorted([*shares, (_CYCLES, garbage)], key=lambda share: -share[1])
+    total = sum(nbytes for _, nbytes in shares)
+    shares = [(clue, nbytes) for clue, nbytes in shares if nbytes > 0 and nbytes >= _SMALLEST_SHARE * total] or shares[
+        :1
+    ]
+    note = " ".join(f"{clue.evidence}." for clue, _ in shares if clue.cause in (BOUNDED, UNSURE))
+    causes = [(clue, nbytes / window.span) for clue, nbytes in shares if clue.cause not in (BOUNDED, UNSURE)]
+    unsure = not causes and any(clue.cause == UNSURE for clue, _ in shares)
+    return Verdict(None if unsure else bool(causes), total / window.span, causes, note)
