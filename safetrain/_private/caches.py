@@ -1,0 +1,151 @@
+"""TensorFlow's private names for letting go of what it keeps for ended runs.
+
+Its global tables pin Python closures for good. Emptying them would break whatever is still in use, so each entry
+is handed to the graphs that use it instead, and then lives exactly as long as they do.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import script_ops
+
+from safetrain._private import counters
+
+_PY_FUNCTION_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+_MAX_FUSED_SHAPES = 32
+
+_fused_shapes: set[str] = set()
+
+
+class _WeakGradient:
+    """A registry entry whose function belongs to the graphs that use it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = weakref.ref(function)
+
+    def __call__(self, *args: Any) -> Any:
+        function = self.function()
+        if function is None:
+            raise LookupError("safetrain.cleanup() has freed this custom gradient, since no graph was using it.")
+        return function(*args)
+
+
+def live_graphs() -> list[tf.Graph]:
+    """Return every graph and traced function body that has not been collected."""
+    classes = [tf.Graph]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    # An instance refers to its class. This search runs in C, and touches no lazy proxy as isinstance() would.
+    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), tf.Graph)]
+
+
+def hand_over_gradients(graphs: Iterable[tf.Graph]) -> None:
+    """Make the graphs that use a `tf.custom_gradient` its only owners."""
+    entries = {
+        name: entry
+        for name, entry in list(ops._gradient_registry._registry.items())
+        if name.startswith("CustomGradient-") and not isinstance(entry["type"], _WeakGradient)
+    }
+    if not entries:
+        return
+    for op in _operations(graphs):
+        if op.type == "IdentityN" and (entry := entries.get(_text_attribute(op, "_gradient_op_type"))):
+            _keep_alive(op.graph, entry["type"])
+    for entry in entries.values():
+        entry["type"] = _WeakGradient(entry["type"])
+
+
+def drop_dead_gradients() -> int:
+    """Remove the entries whose graphs have been collected, and return their number."""
+    registry = ops._gradient_registry._registry
+    dead = [
+        name
+        for name, entry in list(registry.items())
+        if isinstance(entry["type"], _WeakGradient) and entry["type"].function() is None
+    ]
+    for name in dead:
+        registry.pop(name, None)
+    return len(dead)
+
+
+def hand_over_py_functions(graphs: Iterable[tf.Graph]) -> None:
+    """Make the graphs that call a `tf.py_function` or a generator its only owners, and drop its recorded tapes."""
+    if record.could_possibly_record():  # an open tape may yet ask for a gradient through one
+        return
+    script_ops.tape_cache.clear()
+    pinned = getattr(global_graph(), "_py_funcs_used_in_graph", None)
+    if not pinned:
+        return
+    count = len(pinned)
+    identities = set(map(id, pinned[:count]))
+    for op in _operations(graphs):
+        if op.type in _PY_FUNCTION_OPS:
+            function = script_ops._py_funcs.get(_text_attribute(op, "token"))
+            if id(function) in identities:
+                _keep_alive(op.graph, function)
+    del pinned[:count]
+
+
+def py_function_count() -> int:
+    return script_ops._py_funcs.size()
+
+
+def global_graph() -> tf.Graph | None:
+    """Return the graph that TF1 code builds in outside any `as_default()`, if it has been made."""
+    return ops._default_graph_stack._global_default_graph
+
+
+def inside_a_graph() -> bool:
+    """Tell whether this thread is in a graph's `as_default()`, or is tracing."""
+    return bool(ops._default_graph_stack.stack)
+
+
+def clear_kernel_cache(graphs: Iterable[tf.Graph]) -> bool:
+    """Free the kernels cached for each op and variable name, unless that would rewind a graph's random numbers."""
+    if any(map(_is_seeded, _operations(graph for graph in graphs if graph.building_function))):
+        return False
+    context.context().clear_kernel_cache()
+    return True
+
+
+def bound_fused_shapes(graph: tf.Graph) -> None:
+    """Keep a sweep over layer widths from filling oneDNN's cache. Call it last in a body that is being traced.
+
+    On a CPU, TensorFlow fuses a MatMul with the bias after it, and keeps a primitive for each fused shape that
+    nothing can free. A plain MatMul keeps none. So the first shapes of a process are fused as usual, which covers
+    any program but such a sweep, and later ones are marked so that the graph optimizer leaves them apart.
+    """
+    if not counters.onednn_is_on() or tf.config.get_visible_devices("GPU"):
+        return
+    for op in graph.get_operations():
+        if op.type == "MatMul" and any(user.type in ("BiasAdd", "AddV2") for user in op.outputs[0].consumers()):
+            shape = " ".join(str(tensor.shape) for tensor in op.inputs)
+            if len(_fused_shapes) < _MAX_FUSED_SHAPES:
+                _fused_shapes.add(shape)
+            if shape not in _fused_shapes:
+                op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+
+
+def _operations(graphs: Iterable[tf.Graph]) -> Iterator[tf.Operation]:
+    for graph in graphs:
+        yield from graph.get_operations()
+
+
+def _keep_alive(graph: tf.Graph, function: object) -> None:
+    graph._safetrain_keeps = [*getattr(graph, "_safetrain_keeps", ()), function]
+
+
+def _text_attribute(op: tf.Operation, name: str) -> str:
+    attributes = op.node_def.attr
+    return attributes[name].s.decode() if name in attributes else ""
+
+
+def _is_seeded(op: tf.Operation) -> bool:
+    """Tell whether an op's kernel holds the position in a seeded stream of random numbers."""
+    has_seeds = op._is_stateful and any(attribute.name == "seed2" for attribute in op.op_def.attr)
+    return has_seeds and bool(op.get_attr("seed") or op.get_attr("seed2"))
