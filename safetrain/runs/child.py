@@ -1,0 +1,172 @@
+"""The inside of an isolated call's process: receive the call, make it, and send back how it went."""
+
+import atexit
+import contextlib
+import dataclasses
+import faulthandler
+import io
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from safetrain.memory.tree import ProcessTree
+from safetrain.runs.errors import TransferError
+from safetrain.runs.parcel import Parcel, pack, unpack
+
+RESULT_ADVICE = (
+    "Return plain data instead: numbers, arrays, or `trainer.snapshot()` to restore into a model built by the caller."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What a new process would inherit from its parent now, and a fork of an old server doesn't."""
+
+    directory: str
+    environment: dict[str, str]
+    path: list[str]
+    argv: list[str]
+    scratch: str  # the parent's temporary folder for this call
+
+    def adopt(self) -> None:
+        os.chdir(self.directory)
+        os.environ.clear()
+        os.environ.update(self.environment)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """Goes ahead of the parcel, so that the parent can say what happened even if it can't unpack that."""
+
+    kind: Literal["returned", "raised"]
+    traceback: str = ""
+
+
+def serve(channel: socket.socket) -> None:
+    """Make the one call that comes through `channel`."""
+    # Registered first, so it runs last: the user's exit handlers run, and TensorFlow's slow teardown doesn't.
+    atexit.register(_exit_at_once)
+    _prepare_process()
+    stream = channel.makefile("rwb")
+    try:
+        surroundings = pickle.load(stream)
+        call = Parcel.read(stream)
+    except (EOFError, OSError):  # the parent has gone
+        return
+    threading.Thread(target=_end_with_parent, args=(channel, surroundings.scratch), daemon=True).start()
+    surroundings.adopt()
+    outcome, parcel = _make(call)
+    _flush()
+    pickle.dump(outcome, stream)
+    parcel.write(stream)
+
+
+def _prepare_process() -> None:
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(descriptor, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        for descriptor in (1, 2)
+    )
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    np.random.seed()  # or every fork would draw the same numbers
+    with contextlib.suppress(OSError):  # if Linux must kill something, let it be this call and not the sweep
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _make(call: Parcel) -> tuple[Outcome, Parcel]:
+    classes: list[type] = []
+    try:
+        try:
+            (function, args, kwargs), classes = unpack(call)
+        except Exception as error:
+            raise TransferError(f"The call can't be rebuilt in a new process: {describe(error)}") from error
+        result = function(*args, **kwargs)
+        try:
+            return Outcome("returned"), pack(result, classes)[0]
+        except Exception as error:
+            kind = type(result).__name__
+            raise TransferError(f"The result, a {kind}, can't be sent: {describe(error)} {RESULT_ADVICE}") from error
+    except BaseException as error:
+        return Outcome("raised", traceback.format_exc()), _pack_error(error, classes)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().rstrip('.')}."
+
+
+def _pack_error(error: BaseException, classes: Sequence[type]) -> Parcel:
+    """Pack an error so that it keeps its type, even if its constructor or its attributes defeat pickle."""
+    with contextlib.suppress(Exception):
+        parcel, _ = pack(error, classes)
+        if str(unpack(parcel, classes)[0]) == str(error):
+            return parcel
+    with contextlib.suppress(Exception):
+        return pack(_ErrorInParts(error), classes)[0]
+    return pack(TransferError(f"The call raised an error whose class can't be sent: {describe(error)}"))[0]
+
+
+class _ErrorInParts:
+    """Unpickles as the error, without a call to its constructor, and with None for attributes that can't travel."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        args = self._error.args if _travels(self._error.args) else (str(self._error),)
+        attributes = {name: value if _travels(value) else None for name, value in vars(self._error).items()}
+        return _rebuild_error, (type(self._error), args, attributes)
+
+
+def _rebuild_error(cls: type[BaseException], args: tuple[object, ...], attributes: dict[str, object]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _travels(value: object) -> bool:
+    try:
+        unpack(pack(value)[0])
+    except Exception:
+        return False
+    return True
+
+
+def _end_with_parent(channel: socket.socket, scratch: str) -> None:
+    with contextlib.suppress(OSError):
+        channel.recv(1)  # nothing more is ever sent, so this returns when the parent's end closes
+    shutil.rmtree(scratch, ignore_errors=True)
+    ProcessTree(os.getpid(), spare=[os.getpid()]).kill()
+    os._exit(1)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _exit_at_once() -> None:
+    _flush()
+    os._exit(0)
+
+
+def main() -> None:
+    """The program of a spawned child. Its socket is a descriptor that it inherited, or on Windows comes by stdin."""
+    if sys.platform == "win32":
+        serve(socket.fromshare(sys.stdin.buffer.read()))
+    else:
+        channel = socket.socket(fileno=int(sys.argv[1]))
+        channel.set_inheritable(False)
+        serve(channel)

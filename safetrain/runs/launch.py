@@ -1,0 +1,152 @@
+"""Starting an isolated call's process: forked from the preloaded server where that is safe, else spawned."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+import psutil
+
+from safetrain.errors import MemoryLimitError
+from safetrain.memory import format_size
+from safetrain.memory.usage import usage_of
+from safetrain.runs.server import READY
+
+# Variables that libraries read as they load, so that a server which was started under other values won't do.
+_READ_AT_IMPORT = ("TF_", "KERAS_", "XLA_", "ONEDNN_", "DNNL_", "OMP_", "OPENBLAS_", "MALLOC_", "LD_", "PYTHON")
+_HARMLESS = ("TF_CONFIG", "TF_CPP_MIN_LOG_LEVEL")  # read later; set by importing TensorFlow
+
+
+@dataclasses.dataclass(frozen=True)
+class Child:
+    """The parent's hold on a process that waits for its call."""
+
+    pid: int
+    channel: socket.socket
+    stdout: IO[bytes]
+    stderr: IO[bytes]
+    wait: Callable[[], int | None]  # once: its exit code, as subprocess gives it, or None if nobody knows
+
+
+def start_child(limit: int | None) -> Child:
+    """Raises MemoryLimitError if it is known that a new process would start above `limit`."""
+    return (_servers.fork(limit) if sys.platform == "linux" else None) or _spawn()
+
+
+def _python(module: str, *args: object, **options: Any) -> "subprocess.Popen[bytes]":
+    """Run a module's `main`, in a session of its own so that Ctrl-C reaches it only through the parent."""
+    program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {module}; {module}.main()"
+    return subprocess.Popen([sys.executable, "-u", "-c", program, *map(str, args)], start_new_session=True, **options)
+
+
+def _spawn() -> Child:
+    ours, theirs = socket.socketpair()
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    with theirs:
+        if sys.platform == "win32":
+            process = _python("safetrain.runs.child", stdin=subprocess.PIPE, **streams)
+            with process.stdin:
+                process.stdin.write(theirs.share(process.pid))
+        else:
+            descriptor = theirs.fileno()
+            process = _python(
+                "safetrain.runs.child", descriptor, stdin=subprocess.DEVNULL, pass_fds=[descriptor], **streams
+            )
+    assert process.stdout is not None and process.stderr is not None
+    return Child(process.pid, ours, process.stdout, process.stderr, process.wait)
+
+
+class _Server:
+    """The parent's end of `runs.server`."""
+
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair()
+        silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)  # a spawned child shows any failure
+        with theirs:
+            self._process = _python("safetrain.runs.server", theirs.fileno(), pass_fds=[theirs.fileno()], **silent)
+        try:
+            self.usable = self._control.recv(len(READY)) == READY
+            self._size = usage_of(self._process.pid)
+        except BaseException:
+            self._process.kill()
+            self.close()
+            raise
+
+    def fork(self, limit: int | None) -> Child | None:
+        """Return a new child, or None if the server has died."""
+        if limit is not None and limit < self._size:
+            raise MemoryLimitError(
+                f"The memory limit of {format_size(limit)} is below the {format_size(self._size)} that a process "
+                "holds before the call begins, with TensorFlow loaded. The limit is for the whole process: raise it."
+            )
+        ours, theirs = socket.socketpair()
+        readers, writers = zip(os.pipe(), os.pipe(), os.pipe(), strict=True)
+        stdout, stderr, report = (os.fdopen(reader, "rb", buffering=0) for reader in readers)
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(self._control, [b"f"], [theirs.fileno(), *writers])
+        for writer in writers:
+            os.close(writer)
+
+        def wait() -> int | None:
+            with report:
+                return int(code) if (code := report.readline()) else None
+
+        if pid := report.readline():
+            return Child(int(pid), ours, stdout, stderr, wait)
+        for end in (ours, stdout, stderr, report):
+            end.close()
+        return None
+
+    def is_busy(self) -> bool:
+        return self._process.poll() is None and bool(psutil.Process(self._process.pid).children())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        self._process.wait()
+
+
+class _Servers:
+    """Keeps a server for the present environment."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._servers: dict[frozenset[tuple[str, str]], _Server] = {}
+
+    def fork(self, limit: int | None) -> Child | None:
+        settings = frozenset(
+            (name, value)
+            for name, value in os.environ.items()
+            if name.startswith(_READ_AT_IMPORT) and name not in _HARMLESS
+        )
+        with self._lock:
+            for stale in [key for key, server in self._servers.items() if key != settings and not server.is_busy()]:
+                self._servers.pop(stale).close()
+            if settings not in self._servers:
+                self._servers[settings] = _Server()
+            if not self._servers[settings].usable:
+                return None
+            child = self._servers[settings].fork(limit)
+            if child is None:
+                self._servers.pop(settings).close()
+            return child
+
+    def close(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
+
+
+_servers = _Servers()
+atexit.register(_servers.close)
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_servers.forget)

@@ -1,0 +1,194 @@
+"""Python objects on their way between two processes of one program.
+
+A parcel is a cloudpickle with a few additions. A large array stays out of it, and streams from its own memory
+into the receiver's. A memory map travels as its file's name. Keras models take their custom classes along, and
+functions their source.
+"""
+
+import dataclasses
+import io
+import linecache
+import marshal
+import mmap
+import os
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+_LARGE_ARRAY = 2**16
+_CHUNK_BYTES = 2**22
+
+Array = np.ndarray[Any, Any]
+
+
+@dataclasses.dataclass
+class Parcel:
+    pickled: bytes
+    arrays: list[Array]
+
+    def write(self, stream: io.BufferedIOBase) -> None:
+        orders = ["F" if array.flags.fnc else "C" for array in self.arrays]
+        layouts = [(array.shape, array.dtype, order) for array, order in zip(self.arrays, orders, strict=True)]
+        pickle.dump((self.pickled, layouts), stream, protocol=5)
+        for array in self.arrays:
+            _write_rows(array.T if array.flags.fnc else array, stream)
+        stream.flush()
+
+    @classmethod
+    def read(cls, stream: io.BufferedIOBase) -> "Parcel":
+        """Raises EOFError if the sender ends first."""
+        try:
+            pickled, layouts = pickle.load(stream)
+        except pickle.UnpicklingError as error:
+            raise EOFError from error
+        arrays = [np.empty(*layout) for layout in layouts]
+        for array in arrays:
+            if stream.readinto(array.ravel("K").view("uint8").data) < array.nbytes:
+                raise EOFError
+        return cls(pickled, arrays)
+
+
+def pack(value: object, theirs: Sequence[type] = ()) -> tuple[Parcel, list[type]]:
+    """Return a parcel, and the classes in it. Those in `theirs`, which the receiver once sent, go back by number.
+
+    Otherwise cloudpickle would overwrite the methods of the receiver's own class with copies.
+    """
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, theirs)
+    pickler.dump(value)
+    classes = list(pickler.classes)
+    pickler.dump(classes)
+    return Parcel(buffer.getvalue(), pickler.arrays), classes
+
+
+def unpack(parcel: Parcel, ours: Sequence[type] = ()) -> tuple[Any, list[type]]:
+    """Return what `pack` was given, and its classes as they are in this process."""
+    unpickler = _Unpickler(io.BytesIO(parcel.pickled))
+    unpickler.tables = {"array": parcel.arrays, "class": ours}
+    return unpickler.load(), unpickler.load()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, theirs: Sequence[type]) -> None:
+        super().__init__(file, protocol=5)
+        self.arrays: list[Array] = []
+        self.classes: list[type] = []
+        self._numbers = {id(cls): ("class", number) for number, cls in enumerate(theirs)}
+
+    def persistent_id(self, value: object) -> tuple[str, int] | None:
+        if type(value) in (np.ndarray, np.memmap) and id(value) not in self._numbers and _streams(value):
+            self._numbers[id(value)] = ("array", len(self.arrays))
+            self.arrays.append(value)  # type: ignore[arg-type]
+        return self._numbers.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            self.classes.append(value)
+        elif isinstance(value, types.CodeType):
+            lines = [] if os.path.isfile(value.co_filename) else linecache.getlines(value.co_filename)
+            return _load_code, (marshal.dumps(value), lines)
+        elif type(value) in (np.ndarray, np.memmap) and (whole := _named_map_under(value)) is not None:
+            start = value.ctypes.data - whole.ctypes.data
+            mode = "r" if whole.mode == "r" else "r+"
+            file = (whole.filename, mode, whole.offset, whole.nbytes)
+            return _reopen_map, (file, type(value), (value.shape, value.dtype, start, value.strides))
+        elif any(str(cls.__module__).startswith("keras.") for cls in type(value).__mro__):
+            return _reduce_keras_object(value)
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    tables: dict[str, Sequence[object]]
+
+    def persistent_load(self, key: tuple[str, int]) -> object:
+        table, number = key
+        return self.tables[table][number]
+
+
+def _load_code(marshalled: bytes, lines: list[str]) -> types.CodeType:
+    """Keep code's file name, which cloudpickle drops, and a notebook cell's text: AutoGraph and tracebacks read it."""
+    code = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
+
+
+def _streams(array: Any) -> bool:
+    return array.nbytes >= _LARGE_ARRAY and not array.dtype.hasobject and _named_map_under(array) is None
+
+
+def _write_rows(array: Array, stream: io.BufferedIOBase) -> None:
+    """Write an array in C order. One that isn't contiguous is copied a chunk at a time."""
+    if array.flags.c_contiguous or array.nbytes <= _CHUNK_BYTES:
+        stream.write(np.ascontiguousarray(array).reshape(-1).view("uint8").data)
+    elif len(array) == 1:
+        _write_rows(array[0], stream)
+    else:
+        for half in np.array_split(array, 2):
+            _write_rows(half, stream)
+
+
+def _named_map_under(array: Any) -> Any:
+    """Return the memory map that an array is a view of, if opening its file again would show the same data."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if not (isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)):
+        return None
+    return array if array.mode != "c" and array.filename and os.path.isfile(array.filename) else None
+
+
+def _reopen_map(file: tuple[str, Any, int, int], cls: type[Array], layout: tuple[Any, ...]) -> Array:
+    path, mode, offset, nbytes = file
+    shape, dtype, start, strides = layout
+    whole = np.memmap(path, "uint8", mode, offset, (nbytes,))
+    view = np.ndarray.__new__(cls, shape, dtype, whole, start, strides)
+    view.__array_finalize__(whole)  # gives a memmap its file name and its flush()
+    return view
+
+
+def _reduce_keras_object(value: Any) -> Any:
+    import keras
+
+    if isinstance(value, keras.callbacks.History):  # without its model
+        return type(value), (), {"history": value.history, "epoch": value.epoch, "params": value.params}
+    if type(value).__reduce__ is not keras.Model.__reduce__:  # models, layers, optimizers and metrics share one
+        return NotImplemented
+    load, (archive,) = value.__reduce__()
+    return _load_keras_object, (load, np.frombuffer(archive.getbuffer(), "uint8"), _custom_objects(value))
+
+
+def _custom_objects(root: object) -> dict[str, object]:
+    """Return the user's classes and functions in a Keras object, by the names that its saved form has for them."""
+    import keras
+
+    found, seen, pending = {}, set(), [root]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        module = type(value).__module__.partition(".")[0]
+        is_function = isinstance(value, types.FunctionType)
+        configurable = module != "tensorflow" and hasattr(type(value), "get_config")
+        if is_function or configurable:
+            named = value if is_function else type(value)
+            if (named.__module__ or "").partition(".")[0] not in ("keras", "tensorflow"):
+                found[keras.saving.get_registered_name(named)] = named
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif configurable or module == "keras":
+            pending += getattr(value, "__dict__", {}).values()
+    return found
+
+
+def _load_keras_object(load: Callable[[io.BytesIO], object], archive: Array, custom_objects: dict[str, Any]) -> object:
+    import keras
+
+    with keras.saving.custom_object_scope(custom_objects):
+        return load(io.BytesIO(archive.data))
