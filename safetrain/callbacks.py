@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safetrain import metal
+from safetrain import leaks, metal
 from safetrain.memory import MemoryGuard, Size
 
 metal.refuse_broken_install()
@@ -24,7 +24,7 @@ class MemoryGuardCallback(keras.callbacks.Callback):
 
     def __init__(self, limit: Size | None = "auto") -> None:
         super().__init__()
-        self._guard = MemoryGuard(limit)
+        self._guard = MemoryGuard(limit)._explain_with(leaks.likely_cause)
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         metal.check_once()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import safetrain
 from safetrain import info, metal
+from safetrain.doctor import command as doctor
 from safetrain.memory import format_size, memory_usage, parse_size
 from safetrain.runs.restarts import Restarts
 from safetrain.runs.supervisor import Supervisor
@@ -18,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"safetrain {safetrain.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_run(subparsers)
+    doctor.add_parser(subparsers)
     _add_info(subparsers)
     args = parser.parse_args(argv)
     return args.handler(args)

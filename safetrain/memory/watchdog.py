@@ -16,7 +16,7 @@ from safetrain.memory.sizes import GIB
 from safetrain.memory.supervision import request_restart
 from safetrain.memory.tree import ProcessTree, is_alive
 
-_FASTEST_FILL = 8 * GIB  # bytes a second
+_FASTEST_FILL = 32 * GIB  # bytes a second; with huge pages, one thread alone passes 10 GiB
 
 
 class Watch:
