@@ -150,10 +150,7 @@ def _clean_tensorflow() -> Freed:
     graph_count = len(graphs)
     caches.hand_over_gradients(graphs)
     caches.hand_over_py_functions(graphs)
-    # A graph's finalizers can release further cycles.
-    alive = graph_count
-    while gc.collect() and len(graphs) < alive:
-        alive = len(graphs)
+    gc.collect()
     return Freed(
         graphs=graph_count - len(graphs),
         custom_gradients=caches.drop_dead_gradients(),
