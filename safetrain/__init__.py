@@ -9,22 +9,56 @@ from typing import TYPE_CHECKING, Any
 from safetrain.errors import CheckpointError, MemoryLimitError, RetraceError, SafeTrainError, TraceError
 
 if TYPE_CHECKING:
+    from safetrain.data.pipeline import safe_dataset
+    from safetrain.data.sparse import safe_sparse_map
+    from safetrain.doctor.diagnose import Diagnosis, diagnose
+    from safetrain.memory import MemoryGuard, memory_usage
+    from safetrain.runs.cleanup import cleanup, run_scope
+    from safetrain.runs.isolated import isolated
+    from safetrain.state.buffer import StateBuffer
+    from safetrain.state.checkpoints import Checkpoint
+    from safetrain.steps.decorator import step
     from safetrain.trainer import SafeTrainer
 
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "Checkpoint",
     "CheckpointError",
+    "Diagnosis",
+    "MemoryGuard",
     "MemoryLimitError",
     "RetraceError",
     "SafeTrainError",
     "SafeTrainer",
+    "StateBuffer",
     "TraceError",
+    "cleanup",
+    "diagnose",
+    "isolated",
+    "memory_usage",
+    "run_scope",
+    "safe_dataset",
+    "safe_sparse_map",
+    "step",
 ]
 
 _HOMES = {
     "SafeTrainer": "safetrain.trainer",
+    "safe_dataset": "safetrain.data.pipeline",
+    "safe_sparse_map": "safetrain.data.sparse",
+    "step": "safetrain.steps.decorator",
+    "StateBuffer": "safetrain.state.buffer",
+    "Checkpoint": "safetrain.state.checkpoints",
+    "MemoryGuard": "safetrain.memory",
+    "memory_usage": "safetrain.memory",
+    "cleanup": "safetrain.runs.cleanup",
+    "run_scope": "safetrain.runs.cleanup",
+    "isolated": "safetrain.runs.isolated",
+    "diagnose": "safetrain.doctor.diagnose",
+    "Diagnosis": "safetrain.doctor.diagnose",
 }
+_NEED_TENSORFLOW = ("safetrain.trainer", "safetrain.data", "safetrain.steps", "safetrain.state")
 _SUBMODULES = ("callbacks", "testing")
 
 
@@ -32,7 +66,10 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        if _HOMES[name].startswith(_NEED_TENSORFLOW):
+            importlib.import_module("safetrain.metal").refuse_broken_install()
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,5 +1,7 @@
 import os
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -8,3 +10,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_xla_budget():
+    """The budget is for a process, and all tests share one."""
+    if plans := sys.modules.get("safetrain.steps.plans"):
+        plans.Budget.spent, plans.Budget.announced = 0, False

@@ -1,0 +1,96 @@
+"""TensorFlow's private names for reading, rewiring and calling traced graphs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.framework import auto_control_deps_utils, ops
+from tensorflow.python.ops import summary_ops_v2
+
+
+def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Call a concrete function without binding arguments, which costs more than a small step does."""
+    return function._call_flat(list(tensors), function.captured_inputs)
+
+
+def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
+    """Return the branches, loop bodies or called function of an op."""
+    names = []
+    for attribute in op.node_def.attr.values():
+        names += [function.name for function in (attribute.func, *attribute.list.func) if function.name]
+    return [op.graph._get_function(name).graph for name in names]
+
+
+def is_compiled_call(op: tf.Operation) -> bool:
+    """Tell whether an op calls a `tf.function(jit_compile=True)`."""
+    attributes = op.node_def.attr
+    return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+
+
+def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Make every op that reads `old` read `new`."""
+    for consumer in old.consumers():
+        for index, tensor in enumerate(list(consumer.inputs)):
+            if tensor is old:
+                consumer._update_input(index, new)
+
+
+def written_variables(function: Any) -> list[tf.Variable]:
+    """Return the variables that a concrete function may assign to."""
+    graph = function.graph
+    read_only = {id(graph.inputs[i]) for i in auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)}
+    written = {id(outer) for outer, inner in graph.captures if id(inner) not in read_only}
+    return [
+        variable
+        for variable in function.variables
+        if any(id(copy.handle) in written for copy in getattr(variable, "values", [variable]))
+    ]
+
+
+def custom_gradient_name(op: tf.Operation) -> str | None:
+    """Return the registry entry that `tf.custom_gradient` made for an op, if it made one."""
+    attributes = op.node_def.attr
+    name = attributes["_gradient_op_type"].s.decode() if "_gradient_op_type" in attributes else ""
+    return name if name.startswith("CustomGradient-") else None
+
+
+def drop_gradients(names: Sequence[str]) -> None:
+    for name in names:
+        ops._gradient_registry._registry.pop(name, None)
+
+
+def xla_control_flow(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Trace loops, branches and their gradients in the form that XLA needs. The plain graph runs it too."""
+    return polymorphic_function.OptionalXlaContext(enabled)
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Convert Python control flow in `function` and its callees, as `tf.function` does."""
+    enabled = ag_ctx.ControlStatusCtx(status=ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, user_requested=True, conversion_ctx=enabled)(function)
+
+
+def default_summary_writer() -> Any:
+    return summary_ops_v2._summary_state.writer
+
+
+def asks_for_xla(function: Any) -> bool:
+    """Tell whether a `tf.function` has jit_compile=True."""
+    return bool(function._jit_compile)
+
+
+def all_ops(graph: tf.Graph) -> Iterator[tf.Operation]:
+    """Yield a graph's ops, with those of the functions that it calls."""
+    for op in graph.get_operations():
+        yield op
+        for inner in inner_graphs(op):
+            yield from all_ops(inner)
+
+
+def draws_statefully(op: tf.Operation) -> bool:
+    """Tell whether an op keeps its random state in its kernel, where no checkpoint reaches."""
+    return op.op_def.is_stateful and "seed2" in op.node_def.attr and not op.type.endswith(("Dataset", "Generator"))

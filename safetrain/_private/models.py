@@ -1,0 +1,60 @@
+"""Keras's private names on models, optimizers, metrics and callbacks."""
+
+from typing import Any
+
+import keras
+from keras.src.random import seed_generator
+
+REMEMBERED_PRIVATELY: dict[type, tuple[str, ...]] = {
+    keras.callbacks.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch"),
+    keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
+}
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """Return a layer and all that it holds. Not every trainable model has `.layers`."""
+    return list(layer._flatten_layers())
+
+
+def compilation(model: keras.Layer) -> object:
+    """Return an object that each `compile()` replaces."""
+    return getattr(model, "_loss_tracker", None)
+
+
+def restored_epoch(model: keras.Layer) -> int | None:
+    """Return the epoch that BackupAndRestore wants `fit` to start from."""
+    return getattr(model, "_initial_epoch", None)
+
+
+def logs_in_order(model: keras.Layer, logs: dict[str, Any]) -> Any:
+    """Return logs as `evaluate` does without `return_dict`."""
+    return model._flatten_metrics_in_order(logs)
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
+    """Return the variables that an optimizer was built for."""
+    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
+
+
+def is_profiling(tensorboard: keras.callbacks.TensorBoard) -> bool:
+    return bool(tensorboard._should_trace)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the weights that a layer made as trainable, whether or not they are frozen now."""
+    return list(layer._trainable_variables)
+
+
+def backend_variable(variable: keras.Variable) -> Any:
+    """Return the `tf.Variable`, where `.value` may give a cast copy."""
+    return variable._value
+
+
+def strategy_of(optimizer: keras.Optimizer) -> Any:
+    """Return the strategy under which an optimizer was made."""
+    return optimizer._distribution_strategy
+
+
+def global_seed_generator() -> keras.random.SeedGenerator:
+    return seed_generator.global_seed_generator()

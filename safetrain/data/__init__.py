@@ -1,0 +1,1 @@
+"""Arrays, data sets and generators, turned into chunks of batches with a known layout."""

@@ -1,0 +1,103 @@
+"""Arrays, data frames and memory maps as a source of chunks."""
+
+import numpy as np
+import tensorflow as tf
+
+from safetrain.data import pipeline
+from safetrain.data.chunks import Chunk, Source
+from safetrain.data.layout import Layout
+from safetrain.data.table import Order, Table
+
+
+class _Cuts:
+    """How laps are cut into numbered chunks: stacks of full batches, then the short batch alone."""
+
+    def __init__(self, table: Table, batch_size: int, order: Order, drop_remainder: bool) -> None:
+        self.table, self.order = table, order
+        self.full_batches, short_rows = divmod(len(table.rows), batch_size)
+        self.full, self.short = table.layout(batch_size), table.layout(short_rows)
+        self.capacity = self.full.capacity
+        self.stacks = -(-self.full_batches // self.capacity)
+        self.chunks = self.stacks + (short_rows > 0 and not drop_remainder)
+
+    def batches_of(self, number: int) -> range:
+        place = number % self.chunks
+        if place == self.stacks:
+            return range(self.full_batches, self.full_batches + 1)
+        return range(place * self.capacity, min((place + 1) * self.capacity, self.full_batches))
+
+    def is_stack(self, number: int) -> bool:
+        return self.capacity > 1 and number % self.chunks < self.stacks
+
+    def load(self, number: int) -> list[np.ndarray]:
+        batches = self.batches_of(number)
+        parts = self.table.gather(self.order.batches(number // self.chunks, batches.start, len(batches)))
+        if self.is_stack(number):
+            return [part.reshape(len(batches), len(part) // len(batches), *part.shape[1:]) for part in parts]
+        return parts
+
+
+class ArraySource(Source):
+    """One pipeline runs on from lap to lap, so that no epoch waits for its first batches."""
+
+    def __init__(
+        self, table: Table, batch_size: int, shuffle: bool | str, seed: int, drop_remainder: bool = False
+    ) -> None:
+        self.rows = len(table.rows)
+        self._shuffled = shuffle is True
+        self._cuts = _Cuts(table, batch_size, Order(table.rows, batch_size, shuffle, seed), drop_remainder)
+        self._loader = pipeline.Loader(self._cuts.load, table)
+        self._iterator: tf.data.Iterator | None = None
+        self._next_number = 0
+        self._lap = self._index = 0
+
+    @property
+    def batches(self) -> int:
+        return self._cuts.batches_of(self._cuts.chunks - 1).stop
+
+    def layouts(self, most: int) -> list[Layout]:
+        return [self._cuts.full] * bool(self._cuts.stacks) + [self._cuts.short] * (
+            self._cuts.chunks > self._cuts.stacks
+        )
+
+    def seek(self, lap: int, index: int = 0) -> None:
+        self._lap, self._index = lap, index
+
+    def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
+        cuts = self._cuts
+        if self._index >= self.batches:
+            return None
+        is_full = self._index < cuts.full_batches
+        number = self._lap * cuts.chunks + (self._index // cuts.capacity if is_full else cuts.stacks)
+        parts, batches = self._fetch(number), cuts.batches_of(number)
+        start, self._index = self._index - batches.start, batches.stop
+        if cuts.is_stack(number):
+            return Chunk(cuts.full, parts, True, start, len(batches))
+        layout = cuts.full if is_full else cuts.short
+        return Chunk(layout, cuts.table.assemble(parts, layout.rows))
+
+    def fingerprint(self) -> str:
+        return self._cuts.table.fingerprint()
+
+    @property
+    def nbytes(self) -> int:
+        cuts = self._cuts
+        batch = sum(form.nbytes for form in self.layouts(1)[0].forms if form.dense)
+        in_flight = min(cuts.capacity * (pipeline.PREFETCH + 1), self.batches)
+        return batch * in_flight + 4 * len(cuts.table.rows) * self._shuffled
+
+    def close(self) -> None:
+        self._iterator = None  # joins the prefetching thread
+        del self._loader, self._cuts
+
+    def _fetch(self, number: int) -> list[tf.Tensor]:
+        if self._cuts.stacks <= 1:  # gathered sooner than a pipeline starts
+            return [tf.convert_to_tensor(part) for part in self._cuts.load(number)]
+        if self._iterator is None or number != self._next_number:
+            self._iterator = None
+            self._iterator = pipeline.prefetched(self._loader, number)
+        self._next_number = number + 1
+        try:
+            return list(next(self._iterator))
+        except tf.errors.OpError as error:
+            raise self._loader.error or error from None

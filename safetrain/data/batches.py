@@ -1,0 +1,90 @@
+"""One batch from the user, in any array library's types, made ready for a step."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from safetrain.data import nests
+from safetrain.data.chunks import Chunk
+from safetrain.data.columns import as_numpy, batch_dtype, column_of, is_array
+from safetrain.data.layout import Form, Layout
+
+
+class Batch(NamedTuple):
+    layout: Layout
+    values: list[Any]
+    """Tensors, or NumPy arrays that are ours alone."""
+
+    @classmethod
+    def of(cls, nest: Any, *, cast: bool = False, sequence: type = tuple) -> "Batch":
+        """With `cast`, NumPy floats become `floatx`. Lists become a `sequence`."""
+        leaves, tree = nests.flatten(nest, sequence=sequence)
+        values = [own_copy(leaf, cast) for leaf in leaves]
+        return cls(Layout.of(tree, values), [value for value in values if value is not None])
+
+    def check_rows(self) -> None:
+        """Refuse a model's batch of no rows, or one whose labels don't match its inputs and would be broadcast."""
+        sizes_by_leaf = [
+            leaf.shape[0] if isinstance(leaf, Form) and leaf.shape else None for leaf in self.layout.leaves
+        ]
+        parts = nests.unflatten(self.layout.tree, sizes_by_leaf)
+        rows = [set(nests.flatten(part)[0]) - {None} for part in parts]
+        if rows[0] == {0}:
+            raise ValueError("The batch is empty: `x` has zero rows. Check the filter or the slice that made it.")
+        for name, sizes in zip(("y", "sample_weight"), rows[1:], strict=False):
+            if len(rows[0]) == 1 and sizes - rows[0]:
+                raise ValueError(
+                    f"`x` has {min(rows[0])} rows, but `{name}` has {min(sizes - rows[0])}. "
+                    "Axis 0 must count the samples in each."
+                )
+
+    def alone(self) -> Chunk:
+        return Chunk(self.layout, [as_tensor(value) for value in self.values])
+
+
+def stack(batches: Sequence[Batch]) -> Chunk:
+    """Join batches of one layout. NumPy does it, as `tf.stack` would cache a kernel for each count."""
+    tensors = [
+        as_tensor(np.array(column)) for column in zip(*[map(np.asarray, b.values) for b in batches], strict=True)
+    ]
+    return Chunk(batches[0].layout, tensors, True, 0, len(batches))
+
+
+def as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return tf.convert_to_tensor(value, tf.string if value.dtype.kind == "O" else None)
+
+
+def own_copy(leaf: Any, cast: bool) -> Any:
+    """Return a tensor as it is, and copy an array, since generators often refill one buffer."""
+    if leaf is None or isinstance(leaf, (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)):
+        return leaf
+    if isinstance(leaf, (tf.Variable, keras.Variable)):
+        return tf.convert_to_tensor(leaf)
+    if isinstance(leaf, tf.experimental.Optional):  # how older data sets spell None
+        return None
+    if type(leaf) in (float, int):
+        return np.array(
+            leaf, keras.config.floatx() if isinstance(leaf, float) else np.int32 if abs(leaf) < 2**31 else None
+        )
+    if is_array(leaf) and not hasattr(leaf, "__array__"):  # a SciPy matrix
+        column = column_of(leaf, "batch", cast=cast)
+        return column.assemble(column.gather(slice(None)), len(column))
+    array = as_numpy(leaf)
+    return array.astype(batch_dtype(array, "batch", cast), order="C")
+
+
+def blank_chunk(layout: Layout) -> Chunk:
+    """Return one batch of zeros."""
+
+    def blank(form: Form) -> Any:
+        zeros = tf.zeros([size or 1 for size in form.shape], form.dtype)
+        if form.ragged_rank:
+            return tf.RaggedTensor.from_tensor(zeros, ragged_rank=form.ragged_rank, row_splits_dtype=form.splits_dtype)
+        return tf.sparse.from_dense(zeros) if form.sparse else zeros
+
+    return Chunk(layout, [blank(form) for form in layout.forms])

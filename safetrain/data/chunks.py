@@ -1,0 +1,82 @@
+"""The unit in which data reaches a step, and the protocol of whatever supplies it."""
+
+import abc
+from typing import Any, NamedTuple
+
+from safetrain.data.layout import Layout
+
+
+class Chunk(NamedTuple):
+    """Batches `start` to `stop` of a stack of batches that share a layout; or one batch, if not `stacked`."""
+
+    layout: Layout
+    tensors: list[Any]
+    stacked: bool = False
+    start: int = 0
+    stop: int = 1
+
+    @property
+    def steps(self) -> int:
+        return self.stop - self.start
+
+    def split(self, steps: int) -> tuple["Chunk", "Chunk | None"]:
+        """Return the first `steps` batches and the rest, both on the same tensors."""
+        if steps >= self.steps:
+            return self, None
+        return self._replace(stop=self.start + steps), self._replace(start=self.start + steps)
+
+    def batch(self, index: int) -> list[Any]:
+        return [tensor[index] for tensor in self.tensors] if self.stacked else self.tensors
+
+
+class Source(abc.ABC):
+    """Batches in laps: a lap is one pass over the data, and need not be an epoch."""
+
+    rows: int | None = None
+    """How many rows a lap has, if that is known."""
+
+    @property
+    def batches(self) -> int | None:
+        """How many batches a lap has, if that is known."""
+        return None
+
+    @abc.abstractmethod
+    def layouts(self, most: int) -> list[Layout]:
+        """Return the layouts to trace before the run, reading at most `most` batches and losing none."""
+
+    @abc.abstractmethod
+    def seek(self, lap: int, index: int = 0) -> None:
+        """Make batch `index` of `lap` the next one. A lap's number chooses its shuffle."""
+
+    @abc.abstractmethod
+    def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
+        """Return the next batches, or None at the lap's end.
+
+        A source that the user could watch reads no further than `budget` batches, and only one ahead if `singly`.
+        """
+
+    def resume(self, lap: int, index: int, lap_cap: int | None) -> None:
+        """Go to where an earlier process stopped, having read at most `lap_cap` batches of each lap before."""
+        self.seek(lap, index)
+
+    def fingerprint(self) -> str:
+        """Describe the data closely enough to tell it from another run's."""
+        return f"a stream of {self.batches or 'unknown'} batches"
+
+    def why_inexact(self) -> str | None:
+        """Say why a resumed run wouldn't get the same batches, and the fix."""
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        """What reading will allocate, at the least."""
+        return 0
+
+    def begin_epoch(self, budget: int | None) -> None:  # noqa: B027
+        """Called before an epoch of at most `budget` batches."""
+
+    def end_epoch(self) -> None:  # noqa: B027
+        """Called after an epoch that ran to its end."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of every thread, iterator and array."""

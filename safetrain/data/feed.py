@@ -1,0 +1,99 @@
+"""Epochs out of laps: step caps, restarts, and the position that a checkpoint records."""
+
+import warnings
+
+from safetrain.data.chunks import Chunk, Source
+from safetrain.data.layout import Layout
+from safetrain.errors import SafeTrainWarning
+
+
+class Feed:
+    """Hands out an epoch's batches in pieces of any size.
+
+    With a cap of `steps`, one lap runs on across epochs, unless `rewind` starts each epoch on a new one.
+    """
+
+    def __init__(self, source: Source, steps: int | None, *, rewind: bool, look_ahead: int = 2) -> None:
+        self.source, self.cap, self._rewind = source, steps, rewind
+        self._look_ahead = min(look_ahead, steps or look_ahead)
+        self.lap = self.index = 0
+        self.step = 0
+        """How many batches this epoch has had."""
+        self.counted: int | None = None
+        """The length of the last whole lap."""
+        self.ran_out = False
+        self._rest: Chunk | None = None
+
+    @property
+    def steps(self) -> int | None:
+        """How many batches an epoch has, as far as is known."""
+        return self.cap or self.source.batches or self.counted
+
+    def layouts(self) -> list[Layout]:
+        return self.source.layouts(self._look_ahead)
+
+    def seek(self, lap: int, index: int = 0) -> None:
+        self.lap, self.index, self._rest = lap, index, None
+        self.source.seek(lap, index)
+
+    @property
+    def place(self) -> dict[str, int | None]:
+        return {"lap": self.lap, "index": self.index, "counted": self.counted}
+
+    def resume(self, lap: int, index: int, counted: int | None) -> None:
+        """Go back to a `place`."""
+        self.lap, self.index, self.counted, self._rest = lap, index, counted, None
+        self.source.resume(lap, index, self.cap if self._rewind else None)
+
+    def begin_epoch(self, step: int = 0) -> None:
+        self.step, self.ran_out = step, False
+        self.source.begin_epoch(self._budget)
+
+    def take(self, most: int, *, singly: bool = False) -> Chunk | None:
+        """Return up to `most` batches, or None at the epoch's end."""
+        budget = self._budget
+        if budget == 0:
+            return None
+        chunk = self._rest or self.source.read(budget, singly=singly)
+        if chunk is None and self.step == 0 and self.index > 0:  # the last epoch happened to end with its lap
+            self._next_lap(whole=True)
+            chunk = self.source.read(budget, singly=singly)
+        if chunk is None:
+            self.ran_out = True
+            return None
+        chunk, self._rest = chunk.split(min(most, budget or most))
+        self.index += chunk.steps
+        self.step += chunk.steps
+        return chunk
+
+    def end_epoch(self) -> None:
+        """Finish an epoch, even one that a callback cut short."""
+        if self.ran_out and self.cap and self.step:
+            warnings.warn(
+                f"Your input ran out of data after {self.step} of {self.cap} steps, so this pass ends early. "
+                "Lower the step count, or repeat the data set with .repeat().",
+                SafeTrainWarning,
+                stacklevel=2,
+            )
+        whole = self.ran_out or self.index == self.source.batches
+        if whole and not self.ran_out:
+            self.source.read(1)  # a data set's cache() is kept only once its end has been seen
+        self.source.end_epoch()
+        if whole or self._rewind or not self.cap:
+            self._next_lap(whole)
+
+    def __enter__(self) -> "Feed":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._rest = None
+        self.source.close()
+
+    @property
+    def _budget(self) -> int | None:
+        return None if self.cap is None else self.cap - self.step
+
+    def _next_lap(self, whole: bool) -> None:
+        if whole and self.index:
+            self.counted = self.index
+        self.seek(self.lap + 1)

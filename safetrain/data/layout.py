@@ -1,0 +1,102 @@
+"""What a batch looks like, in a form that is cheap to make, hash and compare once a step."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from safetrain.data.nests import Tree
+
+# A stack this large makes a call's overhead negligible, and still fits in the processor's cache.
+STACK_BYTES = 4 << 20
+STACK_BATCHES = 256
+
+
+class Form(NamedTuple):
+    """The dtype and shape of a tensor."""
+
+    dtype: tf.DType
+    shape: tuple[int | None, ...]
+    sparse: bool = False
+    ragged_rank: int = 0
+    splits_dtype: tf.DType | None = None
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Form":
+        shape = tuple(tensor.shape)
+        if isinstance(tensor, tf.RaggedTensor):
+            return cls(
+                tensor.dtype, (int(tensor.nrows()), *shape[1:]), False, tensor.ragged_rank, tensor.row_splits.dtype
+            )
+        if isinstance(tensor, tf.SparseTensor):
+            return cls(tensor.dtype, tuple(tensor.dense_shape.numpy().tolist()), sparse=True)
+        is_text = not isinstance(tensor, tf.Tensor) and tensor.dtype.kind in "OSU"
+        return cls(tf.string if is_text else tf.as_dtype(tensor.dtype), shape)
+
+    @property
+    def dense(self) -> bool:
+        return not (self.sparse or self.ragged_rank)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a dense tensor, with a guess for each string."""
+        return math.prod(size or 1 for size in self.shape) * (1024 if self.dtype == tf.string else self.dtype.size)
+
+    def spec(self) -> tf.TypeSpec:
+        if self.sparse:
+            return tf.SparseTensorSpec(self.shape, self.dtype)
+        if self.ragged_rank:
+            return tf.RaggedTensorSpec(self.shape, self.dtype, self.ragged_rank, self.splits_dtype)
+        return tf.TensorSpec(self.shape, self.dtype)
+
+    def __str__(self) -> str:
+        kind = "sparse " if self.sparse else "ragged " if self.ragged_rank else ""
+        return f"{kind}{self.dtype.name}{list(self.shape)}"
+
+
+class Fixed(NamedTuple):
+    """A leaf that is no tensor, and so is part of the trace. Its type keeps 1, 1.0 and True apart."""
+
+    kind: type
+    value: Any
+
+    def __str__(self) -> str:
+        return repr(self.value)
+
+
+NOTHING = Fixed(type(None), None)
+
+
+class Layout(NamedTuple):
+    tree: Tree
+    leaves: tuple[Form | Fixed, ...]
+
+    @classmethod
+    def of(cls, tree: Tree, leaves: Sequence[Any]) -> "Layout":
+        return cls(tree, tuple([NOTHING if leaf is None else Form.of(leaf) for leaf in leaves]))
+
+    @property
+    def forms(self) -> list[Form]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Form)]
+
+    @property
+    def rows(self) -> int | None:
+        """The batch size."""
+        return next((form.shape[0] for form in self.forms if form.shape), None)
+
+    @property
+    def capacity(self) -> int:
+        return stack_capacity(self.forms)
+
+    def fill(self, tensors: Sequence[Any]) -> list[Any]:
+        """Return all leaves, given those that are tensors."""
+        remaining = iter(tensors)
+        return [next(remaining) if isinstance(leaf, Form) else leaf.value for leaf in self.leaves]
+
+
+def stack_capacity(forms: Sequence[Form]) -> int:
+    """Return how many sets of such tensors go into one stack; 1 means that they aren't stacked."""
+    if not all(form.dense and None not in form.shape for form in forms):
+        return 1
+    return max(1, min(STACK_BATCHES, STACK_BYTES // max(1, sum(form.nbytes for form in forms))))

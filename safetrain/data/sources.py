@@ -1,0 +1,147 @@
+"""From the data arguments of `fit`, `evaluate` and `predict` to a feed."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from safetrain.data.arrays import ArraySource
+from safetrain.data.batches import Batch
+from safetrain.data.buckets import Padder
+from safetrain.data.chunks import Source
+from safetrain.data.datasets import DatasetSource
+from safetrain.data.feed import Feed
+from safetrain.data.pipeline import require_a_full_batch
+from safetrain.data.py_datasets import PyDatasetSource
+from safetrain.data.streams import GeneratorSource, LoaderSource, NoData, PaddedSource, Prepare
+from safetrain.data.table import Table
+from safetrain.data.weights import ClassWeights
+from safetrain.errors import SafeTrainWarning
+
+DEFAULT_BATCH_SIZE = 32
+# Two batches show the shapes to trace; padding looks further, to see which lengths vary.
+_LOOK_AHEAD, _LOOK_AHEAD_TO_PAD = 2, 8
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How the data is to be batched."""
+
+    batch_size: int | None = None
+    steps: int | None = None
+    training: bool = False
+    shuffle: bool | str = False
+    seed: int = 0
+    drop_remainder: bool = False
+    class_weight: Any = None
+    buckets: list[int] | None = None
+    steps_per_execution: int = 1
+    for_function: bool = False
+    """A step function takes batches of any structure, with NumPy floats as `floatx`."""
+
+
+def data_of(x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False) -> Any:
+    """Return arrays as a checked `Table`, and anything that is already batched as it is."""
+    if x is None and y is None and for_function:
+        return None
+    if x is None:
+        raise ValueError("`x` is None. Pass arrays, a tf.data.Dataset, a PyDataset or a generator.")
+    if (kind := stream_kind(x)) is None:
+        return Table.of(x, y, sample_weight, spread=for_function)
+    for name, value in {"y": y, "sample_weight": sample_weight}.items():
+        if value is not None:
+            raise ValueError(f"`{name}` can't be passed beside a {kind}. Have its batches hold (x, y, sample_weight).")
+    return x
+
+
+def stream_kind(x: Any) -> str | None:
+    if isinstance(x, (tf.data.Dataset, tf.distribute.DistributedDataset)):
+        return "tf.data.Dataset"
+    if isinstance(x, keras.utils.PyDataset):
+        return "PyDataset"
+    for kind in type(x).__mro__:
+        if kind.__name__ in ("DataLoader", "MapDataset", "IterDataset") and kind.__module__.startswith(
+            ("torch", "grain")
+        ):
+            return "data loader"
+    return "generator" if isinstance(x, Iterator) else None
+
+
+def is_shuffled_here(data: Any) -> bool:
+    return isinstance(data, Table) or (isinstance(data, keras.utils.PyDataset) and data.num_batches is not None)
+
+
+def open_feed(data: Any, how: Batching) -> Feed:
+    """Open what `data_of` returned."""
+    steps = how.steps
+    if (most := keras.config.max_steps_per_epoch()) and most < (steps or math.inf):
+        warnings.warn(f"Limiting steps_per_epoch to {most}", SafeTrainWarning, stacklevel=2)
+        steps = most
+    cap = steps and math.ceil(steps / how.steps_per_execution) * how.steps_per_execution
+    if data is None and cap is None:
+        raise ValueError("There is no `x`, so nothing says how long an epoch is. Pass `steps_per_epoch` (or `steps`).")
+    source = (
+        NoData() if data is None else _arrays(data, how, steps, cap) if isinstance(data, Table) else _stream(data, how)
+    )
+    return Feed(source, cap, rewind=not how.training, look_ahead=_LOOK_AHEAD_TO_PAD if how.buckets else _LOOK_AHEAD)
+
+
+def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> Source:
+    batch_size = how.batch_size or (math.ceil(len(table.rows) / steps) if steps else DEFAULT_BATCH_SIZE)
+    if how.class_weight is not None:
+        table = table.weighted(ClassWeights(how.class_weight))
+    if cap and not how.training:
+        table = table.first(cap * batch_size)
+    if how.drop_remainder:
+        require_a_full_batch(table, batch_size)
+    source = ArraySource(table, batch_size, how.shuffle, how.seed, how.drop_remainder)
+    if how.buckets and any(column.form.ragged_rank for column in table.columns):
+        return PaddedSource(source, Prepare(Batch.of, Padder(how.buckets)))
+    return source
+
+
+def _stream(data: Any, how: Batching) -> Source:
+    kind = stream_kind(data)
+    if how.drop_remainder:
+        raise ValueError(f"`drop_remainder` applies to arrays, and a {kind} is already batched. Drop it there.")
+    if how.class_weight is not None and kind in ("generator", "data loader"):
+        raise ValueError(f"`class_weight` can't be used with a {kind}. Have it yield (x, y, sample_weight).")
+    if how.shuffle and not is_shuffled_here(data):
+        warnings.warn(
+            f"`shuffle=True` is ignored, since a {kind} sets its own order. Shuffle there, and pass shuffle=False.",
+            stacklevel=2,
+        )
+    padder = Padder(how.buckets, getattr(data, "element_spec", ())) if how.buckets else None
+    prepare = Prepare(_converter(kind, how), padder)
+    if kind == "PyDataset":
+        return PyDatasetSource(data, prepare, bool(how.shuffle), how.seed)
+    if kind == "tf.data.Dataset":
+        return DatasetSource(data, prepare)
+    return GeneratorSource(data, prepare) if kind == "generator" else LoaderSource(data, prepare)
+
+
+def _converter(kind: str | None, how: Batching) -> Callable[[Any], Batch]:
+    weights = None if how.class_weight is None else ClassWeights(how.class_weight)
+
+    def convert(batch: Any) -> Batch:
+        if not how.for_function:
+            if kind == "PyDataset" and not isinstance(batch, (tuple, list, Mapping)):
+                batch = (batch,)
+            if (kind == "generator" and not isinstance(batch, tuple)) or (
+                isinstance(batch, (tuple, list)) and not 1 <= len(batch) <= 3
+            ):
+                found = (
+                    f"{type(batch).__name__} of {len(batch)}"
+                    if isinstance(batch, (tuple, list))
+                    else type(batch).__name__
+                )
+                raise ValueError(
+                    f"A {kind} must yield a tuple (x,), (x, y) or (x, y, sample_weight), but gave a {found}."
+                )
+        return Batch.of(weights.add_to(batch) if weights else batch, cast=how.for_function)
+
+    return convert

@@ -1,0 +1,230 @@
+"""Sources that yield batch after batch: what they share, generators, and other libraries' loaders."""
+
+import abc
+import collections
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from safetrain.data import nests
+from safetrain.data.batches import Batch, stack
+from safetrain.data.buckets import Padder
+from safetrain.data.chunks import Chunk, Source
+from safetrain.data.layout import Layout
+
+
+class Prepare(NamedTuple):
+    """What is done to each of the user's batches."""
+
+    convert: Callable[[Any], Batch]
+    pad: Padder | None = None
+
+    def __call__(self, nest: Any) -> Batch:
+        batch = self.convert(nest)
+        return self.pad(batch) if self.pad else batch
+
+    def again(self, batches: Iterable[Batch]) -> list[Batch]:
+        """Pad the first batches, now that later ones have shown which lengths vary."""
+        return [self.pad(batch) if self.pad else batch for batch in batches]
+
+
+# A slow source hands over what it has after this long, so that the bar, the guard and Ctrl-C stay alive.
+_COLLECT_SECONDS = 0.05
+_JOIN_SECONDS = 5.0
+
+
+class _Reader:
+    """One background thread. Unlike an executor's, it can't keep Python alive if a generator never returns."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="safetrain-reader", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join(_JOIN_SECONDS)
+
+    def _work(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+class StreamSource(Source):
+    """Stacks neighbouring batches of one layout, collecting the next stack while the last one trains."""
+
+    def __init__(self, prepare: Prepare) -> None:
+        self._prepare = prepare
+        self._lap = self._index = 0
+        self._iterator: Iterator[Any] | None = None
+        self._waiting: collections.deque[Batch] = collections.deque()
+        self._failure: Exception | None = None
+        self._reader: _Reader | None = None
+        self._ahead: Future[Chunk | None] | None = None
+
+    @abc.abstractmethod
+    def _open(self) -> Iterator[Any]:
+        """Return the user's batches from the position that was last sought."""
+
+    def layouts(self, most: int) -> list[Layout]:
+        while len(self._waiting) < most and self._pull():
+            pass
+        if self._failure and not self._waiting:
+            raise self._failure
+        self._waiting = collections.deque(self._prepare.again(self._waiting))
+        return [batch.layout for batch in self._waiting]
+
+    def seek(self, lap: int, index: int = 0) -> None:
+        self._forget()
+        self._lap, self._index = lap, index
+
+    def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
+        ahead, self._ahead = self._ahead, None
+        chunk = ahead.result() if ahead else self._collect(1 if singly else budget)
+        if chunk is not None and budget != chunk.steps:
+            most = 1 if singly else budget and budget - chunk.steps
+            self._reader = self._reader or _Reader()
+            self._ahead = self._reader.submit(lambda: self._collect(most))
+        return chunk
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = self._ahead = None
+        self._forget()
+
+    def _forget(self) -> None:
+        if self._ahead:
+            self._ahead.exception()  # waits
+        self._ahead = self._iterator = self._failure = None
+        self._waiting.clear()
+
+    def _pull(self) -> bool:
+        """Put one more batch in the queue. An error waits its turn, behind the batches before it."""
+        if self._failure:
+            return False
+        if self._iterator is None:
+            self._iterator = self._open()
+        try:
+            self._waiting.append(self._prepare(next(self._iterator)))
+        except StopIteration:
+            self._iterator = iter(())
+            return False
+        except Exception as error:
+            self._failure = error
+            return False
+        return True
+
+    def _collect(self, most: int | None) -> Chunk | None:
+        if not (self._waiting or self._pull()):
+            if self._failure:
+                raise self._failure
+            return None
+        batches = [self._waiting.popleft()]
+        layout, deadline = batches[0].layout, time.monotonic() + _COLLECT_SECONDS
+        if (capacity := layout.capacity) == 1:
+            return batches[0].alone()
+        while len(batches) < min(capacity, most or capacity) and time.monotonic() < deadline:
+            if not (self._waiting or self._pull()) or self._waiting[0].layout != layout:
+                break
+            batches.append(self._waiting.popleft())
+        return stack(batches)
+
+
+class GeneratorSource(StreamSource):
+    """A generator can't start again: each lap goes on from where the last one stopped."""
+
+    def __init__(self, generator: Iterator[Any], prepare: Prepare) -> None:
+        super().__init__(prepare)
+        self._generator = generator
+
+    def _open(self) -> Iterator[Any]:
+        return self._generator
+
+    def seek(self, lap: int, index: int = 0) -> None:
+        pass
+
+    def why_inexact(self) -> str:
+        return "a generator can't be rewound. Use arrays, a memory map or a seeded tf.data pipeline"
+
+    def close(self) -> None:
+        super().close()
+        del self._generator
+
+
+class LoaderSource(StreamSource):
+    """A torch DataLoader or a grain data set."""
+
+    def __init__(self, loader: Iterable[Any], prepare: Prepare) -> None:
+        super().__init__(prepare)
+        self._loader = loader
+
+    @property
+    def batches(self) -> int | None:
+        try:
+            return len(self._loader) if isinstance(self._loader, Sized) else None
+        except TypeError:  # a loader over a data set of unknown length
+            return None
+
+    def _open(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        for _ in range(self._index):
+            next(batches, None)
+        return batches
+
+    def why_inexact(self) -> str:
+        return "a data loader keeps its own random state. Put its generator's state in `track`, or use arrays"
+
+    def close(self) -> None:
+        super().close()
+        del self._loader
+
+
+class PaddedSource(StreamSource):
+    """Ragged arrays, whose batches become dense on their way to a bucket."""
+
+    def __init__(self, arrays: Source, prepare: Prepare) -> None:
+        super().__init__(prepare)
+        self._arrays, self.rows = arrays, arrays.rows
+
+    @property
+    def batches(self) -> int | None:
+        return self._arrays.batches
+
+    def _open(self) -> Iterator[Any]:
+        self._arrays.seek(self._lap, self._index)
+        while chunk := self._arrays.read(None):
+            yield nests.unflatten(chunk.layout.tree, chunk.layout.fill(chunk.tensors))
+
+    def fingerprint(self) -> str:
+        return self._arrays.fingerprint()
+
+    def close(self) -> None:
+        super().close()
+        self._arrays.close()
+
+
+class NoData(Source):
+    """Endless empty batches, for a step that makes its own data."""
+
+    _LAYOUT = Batch.of(()).layout
+
+    def layouts(self, most: int) -> list[Layout]:
+        return [self._LAYOUT]
+
+    def seek(self, lap: int, index: int = 0) -> None:
+        pass
+
+    def read(self, budget: int | None, *, singly: bool = False) -> Chunk:
+        return Chunk(self._LAYOUT, [], True, 0, self._LAYOUT.capacity)

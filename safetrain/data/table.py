@@ -1,0 +1,131 @@
+"""The user's arrays as one table of rows, and the order in which a lap visits them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from safetrain.data import nests
+from safetrain.data.columns import Column, Rows, column_of, is_array
+from safetrain.data.digests import digest, sample_rows
+from safetrain.data.layout import NOTHING, Layout
+from safetrain.data.weights import ClassWeightColumn, ClassWeights, one_for_each_output
+
+
+@dataclass(frozen=True)
+class Table:
+    """A range of the rows of some arrays. Splitting it copies nothing."""
+
+    tree: nests.Tree
+    leaves: Sequence[Column | None]
+    rows: range
+
+    @classmethod
+    def of(cls, x: Any, y: Any = None, sample_weight: Any = None, *, spread: bool = False) -> "Table":
+        """Check the arrays and pack them as a step receives them. With `spread`, a lone tuple is the whole batch."""
+        if y is None and sample_weight is not None:
+            parts = {"x": x, "y": None, "sample_weight": sample_weight}
+        else:
+            parts = {"x": x, "y": y, "sample_weight": one_for_each_output(sample_weight, y)}
+            parts = {name: part for name, part in parts.items() if part is not None}
+        columns = {name: column for root, part in parts.items() for name, column in _columns(part, root).items()}
+        batch = x if len(parts) == 1 and (spread or not isinstance(x, (tuple, list))) else tuple(parts.values())
+        return cls(nests.flatten(batch, sequence=tuple)[1], list(columns.values()), range(_count_rows(columns)))
+
+    @property
+    def columns(self) -> list[Column]:
+        return [leaf for leaf in self.leaves if leaf is not None]
+
+    def layout(self, rows: int | None) -> Layout:
+        return Layout(self.tree, tuple(NOTHING if leaf is None else leaf.batch_form(rows) for leaf in self.leaves))
+
+    def weighted(self, weights: ClassWeights) -> "Table":
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(nests.unflatten(self.tree, self.leaves))
+        weights.check(y, sample_weight)
+        leaves, tree = nests.flatten((x, y, ClassWeightColumn(y, weights)))
+        return replace(self, tree=tree, leaves=leaves)
+
+    def first(self, count: int) -> "Table":
+        return replace(self, rows=self.rows[:count])
+
+    def split(self, validation_split: float) -> tuple["Table", "Table"]:
+        at = math.floor(len(self.rows) * (1.0 - validation_split))
+        if not 0 < at < len(self.rows):
+            raise ValueError(
+                f"`validation_split={validation_split}` leaves no rows to {'validate' if at > 0 else 'train'} on, "
+                f"out of {len(self.rows)}. Pass more data, or another share between 0 and 1."
+            )
+        return self.first(at), replace(self, rows=self.rows[at:])
+
+    def fingerprint(self) -> str:
+        row_bytes = sum(column.batch_form(1).nbytes if column.form.dense else 1024 for column in self.columns)
+        forms = ", ".join(str(column.batch_form(len(self.rows))) for column in self.columns)
+        return f"{forms} with checksum {digest(self.gather(sample_rows(self.rows, row_bytes)))}"
+
+    def gather(self, rows: Rows) -> list[np.ndarray]:
+        return [part for column in self.columns for part in column.gather(rows)]
+
+    def assemble(self, parts: Sequence[Any], rows: int | None) -> list[Any]:
+        """Make one batch's tensors from the parts that `gather` gave."""
+        remaining = iter(parts)
+        return [column.assemble([next(remaining) for _ in column.part_dtypes], rows) for column in self.columns]
+
+
+class Order:
+    """The rows of each lap: a pure function of the seed and the lap, so that a resumed run finds its place."""
+
+    def __init__(self, rows: range, batch_size: int, shuffle: bool | str, seed: int) -> None:
+        self._rows, self._batch_size, self._shuffle, self._seed = rows, batch_size, shuffle, seed
+        self._latest: tuple[int, np.ndarray] | None = None
+
+    def batches(self, lap: int, first: int, count: int) -> Rows:
+        start, stop = first * self._batch_size, (first + count) * self._batch_size
+        if not self._shuffle:
+            rows = self._rows[start:stop]
+            return slice(rows.start, rows.stop)
+        if self._shuffle == "batch":
+            shuffled = [
+                self._permute(self._rows[at : at + self._batch_size], lap, at)
+                for at in range(start, stop, self._batch_size)
+            ]
+            return np.concatenate(shuffled)
+        latest = self._latest
+        if latest is None or latest[0] != lap:
+            latest = self._latest = None  # never hold two laps' indices
+            latest = self._latest = lap, self._permute(self._rows, lap)
+        return latest[1][start:stop]
+
+    def _permute(self, rows: range, *key: int) -> np.ndarray:
+        order = np.arange(rows.start, rows.stop, dtype=np.int32 if rows.stop < 2**31 else np.int64)
+        # RandomState, because NumPy promises never to change its stream, and checkpoints outlive upgrades.
+        np.random.RandomState(np.random.PCG64([self._seed, *key])).shuffle(order)
+        return order
+
+
+def _columns(nest: Any, root: str) -> dict[str, Column | None]:
+    leaves, tree = nests.flatten(nest)
+    if strangers := [leaf for leaf in leaves if leaf is not None and not is_array(leaf)]:
+        kind = type(strangers[0]).__name__
+        raise ValueError(
+            f"`{root}` must be an array, or a tuple, list or dict of arrays, but "
+            + (f"is of type {kind}." if tree is None else f"holds a plain {kind}.")
+            + f" For a list of numbers, pass np.array({root})."
+        )
+    names = nests.leaf_names(tree, root)
+    return {name: None if leaf is None else column_of(leaf, name) for name, leaf in zip(names, leaves, strict=True)}
+
+
+def _count_rows(columns: dict[str, Column | None]) -> int:
+    lengths = {name: len(column) for name, column in columns.items() if column is not None}
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"`{name}` has {length:,}" for name, length in lengths.items())
+        raise ValueError(
+            f"Data cardinality is ambiguous: all arrays need the same number of rows, but {found}. "
+            "Axis 0 must count the samples in each."
+        )
+    if not any(lengths.values()):
+        raise ValueError("The data is empty: `x` has zero rows. Check the filter or the split that made it.")
+    return max(lengths.values())

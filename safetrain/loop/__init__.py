@@ -1,0 +1,1 @@
+"""The one loop: epochs, callbacks, progress and stops."""

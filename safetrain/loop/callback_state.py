@@ -1,0 +1,67 @@
+"""What callbacks remember from epoch to epoch, for a checkpoint."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from keras import callbacks as built_in
+
+from safetrain._private import models
+
+_REMEMBERED: dict[type, tuple[str, ...]] = {
+    built_in.History: ("history", "epoch"),
+    built_in.EarlyStopping: ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    built_in.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+    **models.REMEMBERED_PRIVATELY,
+}
+
+
+def collect(callbacks: Sequence[Any]) -> dict[str, Any]:
+    return {key: _state(callback) for key, callback in _keyed(callbacks).items()}
+
+
+def restore(callbacks: Sequence[Any], states: dict[str, Any]) -> None:
+    """Call this after `on_train_begin`, which resets them. A callback that is new to the run starts afresh."""
+    for key, callback in _keyed(callbacks).items():
+        if state := states.get(key):
+            for name, value in state["attributes"].items():
+                setattr(callback, name, value)
+            if "own" in state and _keeps_its_own(callback):
+                callback.set_state(state["own"])
+
+
+@contextlib.contextmanager
+def continuing_logs(callbacks: Sequence[Any], states: dict[str, Any]) -> Iterator[None]:
+    """Around `on_train_begin`: have each CSVLogger go on from the checkpoint's row, not empty its file."""
+    with contextlib.ExitStack() as stack:
+        for key, logger in _keyed(callbacks).items():
+            if (size := states.get(key, {}).get("file_size")) is not None and os.path.isfile(logger.filename):
+                os.truncate(logger.filename, min(size, os.path.getsize(logger.filename)))
+                stack.callback(setattr, logger, "append", logger.append)
+                logger.append = True
+        yield
+
+
+def _keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Name the callbacks with a state by class and count, so that adding a logger to a run shifts nothing."""
+    keyed: dict[str, Any] = {}
+    for callback in callbacks:
+        if isinstance(callback, (*_REMEMBERED, built_in.CSVLogger)) or _keeps_its_own(callback):
+            name = type(callback).__name__
+            keyed[f"{name} {sum(key.split()[0] == name for key in keyed) + 1}"] = callback
+    return keyed
+
+
+def _state(callback: Any) -> dict[str, Any]:
+    names = [name for kind, names in _REMEMBERED.items() if isinstance(callback, kind) for name in names]
+    state: dict[str, Any] = {"attributes": {name: getattr(callback, name) for name in names if hasattr(callback, name)}}
+    if isinstance(callback, built_in.CSVLogger) and os.path.isfile(callback.filename):
+        state["file_size"] = os.path.getsize(callback.filename)
+    if _keeps_its_own(callback):
+        state["own"] = callback.get_state()
+    return state
+
+
+def _keeps_its_own(callback: Any) -> bool:
+    return hasattr(callback, "get_state") and hasattr(callback, "set_state")

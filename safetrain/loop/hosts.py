@@ -1,0 +1,74 @@
+"""The `model` that callbacks see when the step is a function: they expect weights, and "the" optimizer."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras.callbacks import LearningRateScheduler, ReduceLROnPlateau, SwapEMAWeights
+
+from safetrain.errors import SafeTrainError
+from safetrain.state.tracked import Tracked
+from safetrain.state.variables import assign, view
+
+_NEED_THE_OPTIMIZER = (LearningRateScheduler, ReduceLROnPlateau, SwapEMAWeights)
+
+
+class StandIn(keras.Model):
+    """Holds what a step function uses, for a trainer that has no Keras model."""
+
+    def __init__(self) -> None:
+        super().__init__(name="train_step")
+        self.built = True
+
+    def hold(self, tracked: Callable[[], Tracked]) -> None:
+        """Set attributes past Keras's tracking. Saving finds the layers all the same."""
+        self.__dict__.update(held_layers=list(tracked().layers.values()), tracked=tracked)
+
+    def get_weights(self) -> list[np.ndarray]:
+        return [view(variable).copy() for variable in self.tracked().all_weights]
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        for variable, value in zip(self.tracked().all_weights, weights, strict=True):
+            assign(variable, value)
+
+
+class _NoSingleOptimizer:
+    def __init__(self, count: int) -> None:
+        vars(self)["_count"] = count
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _ambiguity(f"A callback uses `model.optimizer.{name}`", self._count)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise _ambiguity(f"A callback sets `model.optimizer.{name}`", self._count)
+
+
+def host_of(model: Any) -> Any:
+    return model if isinstance(model, keras.Layer) else StandIn()
+
+
+@contextlib.contextmanager
+def lending_optimizer(host: Any, optimizers: Sequence[keras.Optimizer], callbacks: Sequence[Any]) -> Iterator[None]:
+    """Make the step's optimizer the model's for a while, past Keras's tracking, which would keep it."""
+    if len(optimizers) != 1 and (needy := [each for each in callbacks if isinstance(each, _NEED_THE_OPTIMIZER)]):
+        raise _ambiguity(f"{type(needy[0]).__name__} acts on the step's optimizer", len(optimizers))
+    attributes = vars(host)
+    own = {"optimizer": attributes["optimizer"]} if "optimizer" in attributes else {}
+    if not any(own.get("optimizer") is optimizer for optimizer in optimizers):
+        attributes["optimizer"] = optimizers[0] if len(optimizers) == 1 else _NoSingleOptimizer(len(optimizers))
+    try:
+        yield
+    finally:
+        del attributes["optimizer"]
+        attributes.update(own)
+
+
+def _ambiguity(what: str, count: int) -> SafeTrainError:
+    return SafeTrainError(
+        f"{what}, but `train_step` uses {count or 'no Keras'} optimizers, so there is no telling which is meant. "
+        "Give each a LearningRateSchedule, or set the one you mean from a LambdaCallback."
+    )

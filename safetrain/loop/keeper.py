@@ -1,0 +1,156 @@
+"""A fit's checkpoints: finding the one to resume, refusing another run's, and writing new ones."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetrain._private import graphs
+from safetrain.data.feed import Feed
+from safetrain.errors import CheckpointError, SafeTrainWarning
+from safetrain.loop import callback_state, identity
+from safetrain.loop.schedule import Schedule
+from safetrain.memory import report_progress
+from safetrain.state import checkpoints
+from safetrain.state.archive import Archive
+from safetrain.state.locks import DirectoryLock
+from safetrain.state.store import Store
+from safetrain.steps.roles import Roles
+from safetrain.steps.runner import Runner
+
+
+@dataclass
+class Position:
+    """How far a fit has come."""
+
+    epoch: int
+    step: int | None = None
+    """The steps done in that epoch; None before it begins."""
+    steps: int = 0
+    """The steps done in all."""
+    stopped: bool = False
+    """Whether a callback has set `stop_training`."""
+    logs: dict[str, Any] = field(default_factory=dict)
+    """The last step's, or between epochs the last epoch's."""
+    feeds: list[dict[str, Any]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"after epoch {self.epoch}" if self.step is None else f"at step {self.step:,} of epoch {self.epoch + 1}"
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """A trainer's checkpoint arguments."""
+
+    directory: Path | None
+    schedule: Schedule
+    resume: bool
+
+
+class Keeper:
+    """Belongs to the `number`th fit of a trainer. Without a directory it writes only in an emergency."""
+
+    def __init__(self, keeping: Keeping, number: int, roles: Roles, stack: contextlib.ExitStack) -> None:
+        self._series, self._roles = f"fit{number}", roles
+        self.schedule = dataclasses.replace(keeping.schedule) if keeping.directory else None
+        self._store: Store | None = None
+        self.found: Archive | None = None
+        self._feeds: Sequence[Feed] = ()
+        self._settings: dict[str, Any] = {}
+        if keeping.directory:
+            stack.callback(DirectoryLock.acquire(keeping.directory, shared_here=False).release)
+            self._store = Store(keeping.directory, self._series)
+            self.found = self._store.latest(needed=keeping.resume)
+        self.resuming = self.found if keeping.resume else None
+        self._replaces = not keeping.resume
+
+    def watch(self, feeds: Sequence[Feed], settings: dict[str, Any], seed: int) -> None:
+        """Learn the run's data and settings, before anything has changed."""
+        self._feeds, self._seed = feeds, seed
+        optimizers = list(self._roles.tracked().optimizers.values()) if self._store else []
+        self._settings = {**settings, **identity.initial_rates(optimizers)}
+
+    def check_settings(self) -> None:
+        """Refuse the checkpoint that was found if its data or settings are another run's."""
+        assert self.found is not None
+        self._refuse(identity.difference(self.found.state["identity"], self._data_and_settings))
+
+    def check_variables(self) -> None:
+        """The same for the model, which must be built by now."""
+        assert self.found is not None
+        self._refuse(identity.difference(self.found.state["identity"], self._model))
+        self._refuse(checkpoints.mismatch(self.found, self._roles.tracked()))
+
+    def load_variables(self) -> None:
+        assert self.resuming is not None
+        checkpoints.load(self.resuming, self._roles.tracked())
+
+    def warn_if_inexact(self, runners: Sequence[Runner]) -> None:
+        if self._store is None:
+            return
+        ops = (op for runner in runners for trace in runner.traces for op in graphs.all_ops(trace.function.graph))
+        reasons = [feed.source.why_inexact() for feed in self._feeds]
+        if drawing := next(filter(graphs.draws_statefully, ops), None):
+            reasons.append(
+                f"its step draws with the stateful op {drawing.type}, whose state no checkpoint can hold. "
+                "Draw with keras.random or a tf.random.Generator"
+            )
+        for reason in dict.fromkeys(filter(None, reasons)):
+            warnings.warn(f"This fit can be resumed, but not exactly: {reason}.", SafeTrainWarning, stacklevel=2)
+
+    def save(self, position: Position, runners: Sequence[Runner], callbacks: Sequence[Any]) -> Path:
+        store = self._store or Store(_emergency_directory(), self._series)
+        state = {
+            "identity": self.resuming.state["identity"]
+            if self.resuming
+            else {**self._data_and_settings, **self._model},
+            "seed": self._seed,
+            "position": dataclasses.asdict(position),
+            "plans": [dataclasses.asdict(runner.planner.decision) for runner in runners],
+            "callbacks": callback_state.collect(callbacks),
+        }
+        path = checkpoints.save(store, self._roles.tracked(), state, alone=self._replaces)
+        self._replaces = False
+        if self.schedule:
+            self.schedule.saved()
+            report_progress(f"{store.directory}: {self._series} {position}")
+        return path
+
+    @functools.cached_property
+    def _data_and_settings(self) -> dict[str, Any]:
+        data = {
+            name: feed.source.fingerprint()
+            for name, feed in zip(("data", "validation data"), self._feeds, strict=False)
+        }
+        return {"validation data": "none", **data, **self._settings}
+
+    @functools.cached_property
+    def _model(self) -> dict[str, Any]:
+        return identity.describe_model(self._roles.tracked(), getattr(self._roles.model, "__dict__", {}).get("loss"))
+
+    def _refuse(self, fault: str | None) -> None:
+        if fault and self.found:
+            raise CheckpointError(
+                f"{self.found.path} belongs to another run: {fault}. It has been left as it is. "
+                "Give each run its own `checkpoint_dir`, or remove that one's files."
+            )
+
+
+def tell(message: str) -> None:
+    print(f"safetrain: {message}", file=sys.stderr, flush=True)
+
+
+def _emergency_directory() -> Path:
+    """The working directory comes first, as the temporary one may itself be in memory."""
+    prefix = time.strftime("safetrain-emergency-%Y%m%d-%H%M%S-")
+    try:
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=".")).absolute()
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix=prefix))

@@ -1,0 +1,69 @@
+"""StateBuffer: the last few values of something, in one variable that never grows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from safetrain import arguments
+from safetrain.state.variables import raw
+
+_unconverted = tf.autograph.experimental.do_not_convert
+
+
+@keras.saving.register_keras_serializable(package="safetrain")
+class StateBuffer(keras.Layer):
+    """Holds the last `length` values of shape `shape`, zeros at first. No gradient flows through it.
+
+    It is updated in place, so it works inside `tf.range` loops and under XLA, and it is saved with its model.
+    Calling the layer pushes a value and returns `read()`.
+    """
+
+    def __init__(self, shape: int | Sequence[int], *, length: int, dtype: Any = "float32", **kwargs: Any) -> None:
+        super().__init__(dtype=tf.as_dtype(dtype).name, **{**kwargs, "autocast": False})
+        sizes = shape if isinstance(shape, (Sequence, tf.TensorShape)) else [shape]
+        self.value_shape = tuple(arguments.count("shape", size) for size in sizes)
+        self.length = arguments.count("length", length)
+        self.values = self.add_weight(
+            name="values",
+            shape=(self.length, *self.value_shape),
+            initializer="zeros",
+            dtype=self.dtype,
+            trainable=False,
+            autocast=False,
+        )
+        self.built = True
+
+    @_unconverted
+    def push(self, value: Any) -> None:
+        """Put `value` in front, and drop the oldest."""
+        value = tf.cast(tf.convert_to_tensor(value, dtype_hint=self.dtype), self.dtype)
+        if not value.shape.is_compatible_with(self.value_shape):
+            raise ValueError(
+                f"`{self.name}` holds values of shape {self.value_shape}, but was pushed one of shape {value.shape}. "
+                "Reshape the value (a batch axis counts), or make the buffer with that shape."
+            )
+        newest = tf.stop_gradient(tf.ensure_shape(value, self.value_shape))[None]
+        raw(self.values).assign(tf.concat([newest, self.read()[:-1]], axis=0), read_value=False)
+
+    @_unconverted
+    def read(self) -> tf.Tensor:
+        """Return the values, newest first, with the shape `[length, *shape]`."""
+        return tf.stop_gradient(raw(self.values).read_value())
+
+    @_unconverted
+    def reset(self) -> None:
+        """Set every value back to zero."""
+        raw(self.values).assign(tf.zeros(self.values.shape, self.dtype), read_value=False)
+
+    def call(self, value: Any) -> tf.Tensor:
+        self.push(value)
+        return self.read()
+
+    def compute_output_spec(self, value: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(self.values.shape, self.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"shape": self.value_shape, "length": self.length, "dtype": self.dtype}
+        return {"name": self.name, "trainable": self.trainable, **own}

@@ -1,0 +1,125 @@
+"""Tracked state into a checkpoint and back, and `Checkpoint`, for a loop that stays the user's."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetrain import arguments
+from safetrain.errors import CheckpointError
+from safetrain.memory import report_progress
+from safetrain.state.archive import Archive, check_storable
+from safetrain.state.locks import DirectoryLock
+from safetrain.state.store import Store, writable_directory
+from safetrain.state.tracked import Tracked, check_track, get_state, set_state
+from safetrain.state.variables import describe, global_seed_state, variables_of
+
+
+def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: bool = False) -> Path:
+    own = {
+        "objects": [get_state(item) for item in tracked.objects.values()],
+        "optimized": [tracked.optimized(optimizer) for optimizer in tracked.optimizers.values()],
+    }
+    return store.write({**state, **own}, _groups(tracked), alone=alone)
+
+
+def mismatch(saved: Archive, tracked: Tracked) -> str | None:
+    """Say how the stored variables differ from the tracked ones, after building optimizers that were built then."""
+    if len(saved.state["objects"]) != len(tracked.objects):
+        return f"it has {len(saved.state['objects'])} objects from `track`, and this run has {len(tracked.objects)}"
+    if len(saved.state["optimized"]) != len(tracked.optimizers):
+        return f"it has {len(saved.state['optimized'])} optimizers, and this run has {len(tracked.optimizers)}"
+    if fault := _group_mismatch("weights", saved, tracked.all_weights):
+        return fault
+    for optimizer, positions in zip(tracked.optimizers.values(), saved.state["optimized"], strict=True):
+        tracked.build(optimizer, positions)
+    return next(filter(None, (_group_mismatch(name, saved, group) for name, group in _groups(tracked).items())), None)
+
+
+def load(saved: Archive, tracked: Tracked) -> None:
+    """Put back the state of a checkpoint that has no `mismatch`."""
+    saved.load(_groups(tracked))
+    for item, state in zip(tracked.objects.values(), saved.state["objects"], strict=True):
+        set_state(item, state)
+
+
+def check_objects(track: Mapping[str, Any]) -> None:
+    """Fail now, rather than at the first checkpoint, if an object's state can't be stored."""
+    for item in Tracked.of({}, track).objects.values():
+        check_storable(get_state(item))
+
+
+def _groups(tracked: Tracked) -> dict[str, list[Any]]:
+    return {
+        "weights": tracked.all_weights,
+        **{
+            f"optimizer {number}": optimizer.variables
+            for number, optimizer in enumerate(tracked.optimizers.values(), 1)
+        },
+        "metrics": [variable for metric in tracked.metrics.values() for variable in variables_of(metric)],
+        "captured": tracked.captured,
+    }
+
+
+def _group_mismatch(name: str, saved: Archive, variables: list[Any]) -> str | None:
+    stored = saved.variables[name]
+    for entry, variable in zip(stored, variables, strict=False):
+        if entry["is"] != describe(variable):
+            return f"its `{entry['name']}` is {entry['is']}, and this run's is {describe(variable)}"
+    if len(stored) != len(variables):
+        return f"it has {len(stored)} variables under '{name}', and this run has {len(variables)}"
+    return None
+
+
+class Checkpoint:
+    """Saves and restores the state of a loop that stays yours.
+
+        checkpoint = Checkpoint("run", track=[model, optimizer, rng])
+        for step in range(checkpoint.restore(), steps):
+            ...
+            checkpoint.save(step + 1)
+
+    Args:
+        track: Models, layers, optimizers, metrics, variables, random generators, and objects with `get_state()` and
+            `set_state(state)`. Models must be built; optimizers needn't be.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], track: Any) -> None:
+        self._track = check_track(track)
+        if not self._track:
+            raise ValueError("`track` is empty, so there is nothing to save. Pass [model, optimizer], for example.")
+        check_objects(self._track)
+        self._store = Store(writable_directory("directory", directory), "loop")
+        self._lock: DirectoryLock | None = None
+
+    def save(self, step: int) -> Path:
+        """Write a checkpoint, from which `restore()` will return `step`. The first call locks the directory."""
+        step = arguments.count("step", step.numpy() if hasattr(step, "numpy") else step, least=0)
+        tracked = self._tracked()
+        if self._lock is None:
+            lock = DirectoryLock.acquire(self._store.directory, shared_here=True)
+            self._own_latest(tracked, needed=False)
+            self._lock = lock
+        path = save(self._store, tracked, {"step": step})
+        report_progress(f"{self._store.directory}: step {step}")
+        return path
+
+    def restore(self) -> int:
+        """Put the newest checkpoint's state back, and return its step; or return 0 if there is none."""
+        tracked = self._tracked()
+        if (saved := self._own_latest(tracked, needed=True)) is None:
+            return 0
+        load(saved, tracked)
+        return saved.state["step"]
+
+    def _tracked(self) -> Tracked:
+        return Tracked.of({}, self._track, metrics=[], captured=[global_seed_state()])
+
+    def _own_latest(self, tracked: Tracked, *, needed: bool) -> Archive | None:
+        saved = self._store.latest(needed=needed)
+        if saved and (fault := mismatch(saved, tracked)):
+            raise CheckpointError(
+                f"{saved.path} doesn't fit what is tracked: {fault}. Build each model first, by calling it on a batch; "
+                "if the checkpoint is another run's, use another directory."
+            )
+        return saved

@@ -1,0 +1,62 @@
+"""A lock on a checkpoint directory, which the system releases when its process dies."""
+
+import errno
+import os
+import sys
+import weakref
+from pathlib import Path
+from typing import ClassVar
+
+from safetrain.errors import CheckpointError
+
+_BUSY = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)
+
+
+class DirectoryLock:
+    """Held until `release()`, or until nothing refers to it."""
+
+    _held: ClassVar["weakref.WeakValueDictionary[Path, DirectoryLock]"] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def acquire(cls, directory: Path, *, shared_here: bool) -> "DirectoryLock":
+        """With `shared_here`, other holders in this process that also passed it are no conflict."""
+        path = directory.resolve() / "safetrain.lock"
+        if (held := cls._held.get(path)) is None or not held._close.alive:
+            held = cls._held[path] = cls(path, shared_here)
+        elif not (shared_here and held._shared_here):
+            raise _busy(directory)
+        return held
+
+    def __init__(self, path: Path, shared_here: bool) -> None:
+        self._shared_here = shared_here
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._close = weakref.finalize(self, os.close, descriptor)
+        try:
+            _lock(descriptor)
+        except OSError as error:
+            if error.errno in _BUSY:  # any other error is a file system without locks, as on some clusters
+                self._close()
+                raise _busy(path.parent) from None
+
+    def release(self) -> None:
+        self._close()
+
+
+def _busy(directory: Path) -> CheckpointError:
+    return CheckpointError(
+        f"Another run is writing checkpoints to {directory}. Wait for it to end, or give each run its own directory."
+    )
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+else:
+    import fcntl
+
+    def _lock(descriptor: int) -> None:
+        # Unlike flock, this isn't inherited by forked data workers, which may outlive a killed trainer.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,116 @@
+"""Everything that makes up a run's state, as named groups of variables and of Python objects."""
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from safetrain._private import models
+from safetrain.state.reach import GENERATORS, OWNERS, Reach
+from safetrain.state.variables import distinct, raw, variables_of
+
+
+def check_track(track: Any) -> dict[str, Any]:
+    """Return what the user asked to have tracked, flat and by name."""
+    if isinstance(track, Mapping):
+        return {
+            f"track[{name!r}]{key[5:]}": item for name, part in track.items() for key, item in check_track(part).items()
+        }
+    if isinstance(track, (list, tuple)):
+        return check_track(dict(enumerate(track)))
+    if isinstance(track, (*OWNERS, *GENERATORS)) or track is random or _has_state(track):
+        return {"track": track}
+    raise TypeError(
+        f"`track` can't save a {type(track).__name__}. It takes models, layers, optimizers, metrics, variables, "
+        "random generators, and objects with get_state() and set_state(state). Hold a number in a tf.Variable."
+    )
+
+
+@dataclass
+class Tracked:
+    """The state as it is now. Tracing makes variables, so it is collected anew for each use."""
+
+    weights: dict[str, list[Any]] = field(default_factory=dict)
+    optimizers: dict[str, keras.Optimizer] = field(default_factory=dict)
+    metrics: dict[str, keras.Metric] = field(default_factory=dict)
+    captured: list[tf.Variable] = field(default_factory=list)
+    """Variables that a trace uses and no known object owns, such as Keras's global seed."""
+    objects: dict[str, Any] = field(default_factory=dict)
+    layers: dict[str, keras.Layer] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        roots: Mapping[str, Any],
+        track: Mapping[str, Any],
+        metrics: Sequence[keras.Metric] | None = None,
+        captured: Iterable[tf.Variable] = (),
+        scratch: Iterable[keras.Metric] = (),
+    ) -> "Tracked":
+        """Collect the state of `roots` (models and step functions) and of `track`.
+
+        `metrics` are those to keep, beside any in `track`; None keeps the models' own. `scratch` ones are left out.
+        """
+        state = cls(objects={name: item for name, item in track.items() if not isinstance(item, OWNERS)})
+        owners = Reach({**roots, **{name: item for name, item in track.items() if isinstance(item, OWNERS)}}).owners
+        state.layers = {name: owner for name, owner in owners.items() if isinstance(owner, keras.Layer)}
+        compiled = {f"{name}.optimizer": getattr(layer, "optimizer", None) for name, layer in state.layers.items()}
+        state.optimizers = _once({**compiled, **owners}, keras.Optimizer)
+        kept = [metric for layer in state.layers.values() for metric in layer.metrics] if metrics is None else metrics
+        state.metrics = _once({**track, **{f"metrics[{i}]": metric for i, metric in enumerate(kept)}}, keras.Metric)
+
+        seen: set[int] = set()
+        apart = (*state.optimizers.values(), *state.metrics.values(), *scratch)
+        distinct((variable for owner in apart for variable in variables_of(owner)), seen)
+        for name, owner in {**state.layers, **owners}.items():
+            if not isinstance(owner, (keras.Optimizer, keras.Metric)) and (own := distinct(variables_of(owner), seen)):
+                state.weights[name] = own
+        state.captured = distinct(captured, seen)
+        return state
+
+    @property
+    def all_weights(self) -> list[Any]:
+        return [variable for group in self.weights.values() for variable in group]
+
+    def optimized(self, optimizer: keras.Optimizer) -> list[int | None] | None:
+        """Return where an optimizer's variables are in `all_weights`, or None if it isn't built."""
+        if not optimizer.built:
+            return None
+        positions = {id(raw(variable)): position for position, variable in enumerate(self.all_weights)}
+        return [positions.get(id(raw(variable))) for variable in models.optimized_variables(optimizer)]
+
+    def build(self, optimizer: keras.Optimizer, positions: Sequence[int | None] | None) -> None:
+        """Build an optimizer as `optimized` described it, so that its state has somewhere to go."""
+        weights = self.all_weights
+        known = [position for position in positions or () if position is not None and position < len(weights)]
+        if not optimizer.built and known and known == list(positions or ()):
+            with models.strategy_of(optimizer).scope():
+                optimizer.build([weights[position] for position in known])
+
+
+def get_state(item: Any) -> Any:
+    if isinstance(item, np.random.Generator):
+        return item.bit_generator.state
+    return item.getstate() if item is random or isinstance(item, random.Random) else item.get_state()
+
+
+def set_state(item: Any, state: Any) -> None:
+    if isinstance(item, np.random.Generator):
+        item.bit_generator.state = state
+    elif item is random or isinstance(item, random.Random):
+        item.setstate(state)
+    else:
+        item.set_state(state)
+
+
+def _has_state(item: Any) -> bool:
+    return callable(getattr(item, "get_state", None)) and callable(getattr(item, "set_state", None))
+
+
+def _once(named: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    first = {id(item): name for name, item in reversed(list(named.items())) if isinstance(item, kind)}
+    return {name: item for name, item in named.items() if first.get(id(item)) == name}

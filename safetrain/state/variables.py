@@ -1,0 +1,81 @@
+"""The variables of whatever owns some, and their values as arrays."""
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from safetrain._private import models
+
+_SMALL_OWNERS = (keras.Variable, tf.Variable, keras.random.SeedGenerator, tf.random.Generator)
+
+
+def raw(variable: Any) -> tf.Variable:
+    """Return the TensorFlow variable behind a Keras one."""
+    return models.backend_variable(variable) if isinstance(variable, keras.Variable) else variable
+
+
+def variables_of(owner: Any) -> list[Any]:
+    if isinstance(owner, (keras.Variable, tf.Variable)):
+        return [owner]
+    if isinstance(owner, (keras.random.SeedGenerator, tf.random.Generator)):
+        return [owner.state]
+    if not isinstance(owner, keras.Layer):
+        return list(owner.variables)
+    # `variables` misses a stateful RNN's state and plain tf.Variable attributes.
+    attributes = [value for layer in models.all_layers(owner) for value in vars(layer).values()]
+    items = [item for value in attributes for item in (value if isinstance(value, (list, tuple)) else [value])]
+    missed = [variable for item in items if isinstance(item, _SMALL_OWNERS) for variable in variables_of(item)]
+    return distinct([*owner.variables, *missed], set())
+
+
+def distinct(variables: Iterable[Any], seen: set[int]) -> list[Any]:
+    """Return the variables that aren't in `seen`, once each, and add them to it."""
+    fresh = []
+    for variable in variables:
+        if id(raw(variable)) not in seen:
+            seen.add(id(raw(variable)))
+            fresh.append(variable)
+    return fresh
+
+
+def describe(variable: Any) -> str:
+    """Return a variable's or an array's dtype and shape, such as "float32[3, 4]"."""
+    dtype = tf.string if getattr(variable.dtype, "kind", "") in ("O", "S") else tf.as_dtype(variable.dtype)
+    return f"{dtype.name}{list(variable.shape)}"
+
+
+def view(variable: Any) -> np.ndarray:
+    """Return a variable's present value, without a copy where it lives on the CPU."""
+    return np.asarray(tf.convert_to_tensor(raw(variable), raw(variable).dtype))
+
+
+def assign(variable: Any, value: Any) -> None:
+    raw(variable).assign(value)
+
+
+def global_seed_state() -> tf.Variable:
+    """Return the state behind `keras.random` calls that have no seed, which belongs to no model."""
+    state = random.getstate()  # Keras seeds it from `random` on first use, and saving must change nothing
+    try:
+        return raw(models.global_seed_generator().state)
+    finally:
+        random.setstate(state)
+
+
+def nbytes(variable: Any) -> int:
+    return raw(variable).shape.num_elements() * raw(variable).dtype.size
+
+
+def remember(variables: Iterable[Any]) -> Callable[[], None]:
+    """Return a function that puts the present values back. TensorFlow copies one only when it is next written."""
+    values = [(variable, raw(variable).read_value()) for variable in variables]
+
+    def undo() -> None:
+        for variable, value in values:
+            assign(variable, value)
+
+    return undo

@@ -1,0 +1,67 @@
+"""A Keras model's `train_step`, `test_step` or `predict_step` as a step."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from safetrain._private import models
+from safetrain.steps.protocol import Logs, Options, Step
+from safetrain.steps.tracing import Jit
+
+
+class KerasStep(Step):
+    def __init__(self, model: keras.Model, name: Literal["train_step", "test_step", "predict_step"]) -> None:
+        self._model, self.name = model, name
+        self._trainable: list[bool] = []
+
+    def __call__(self, batch: Any) -> Any:
+        return self._model.distribute_strategy.run(getattr(self._model, self.name), args=(batch,))
+
+    def version(self, *, mid_run: bool) -> Any:
+        model = self._model
+        if not mid_run:  # Keras ignores a `trainable` flag that a callback flips without compiling
+            self._trainable = [
+                part.trainable for layer in models.all_layers(model) for part in (layer, *models.own_weights(layer))
+            ]
+        return models.compilation(model), getattr(model, "optimizer", None), self._trainable, vars(model).get(self.name)
+
+    def metrics(self) -> Sequence[keras.Metric]:
+        return self._model.metrics
+
+    def reset_metrics(self) -> None:
+        self._model.reset_metrics()
+
+    def optimizers(self) -> Sequence[keras.Optimizer]:
+        optimizer = getattr(self._model, "optimizer", None)
+        return [optimizer] if isinstance(optimizer, keras.Optimizer) else []
+
+    def final_logs(self, latest: Logs) -> Logs:
+        results = self._model.get_metrics_result()
+        return results if set(results) == set(latest) else latest
+
+    def in_order(self, logs: Logs) -> Any:
+        return models.logs_in_order(self._model, logs)
+
+    @property
+    def steps_per_execution(self) -> int:
+        return int(self._model.steps_per_execution)
+
+    def eager_reason(self, options: Options) -> str | None:
+        return (
+            "the model was compiled with run_eagerly=True" if self._model.run_eagerly else super().eager_reason(options)
+        )
+
+    def jit(self, options: Options) -> tuple[Jit, str]:
+        jit, reason = super().jit(options)
+        if jit is Jit.OFF:
+            return jit, reason
+        if self._model.jit_compile:
+            return Jit.LIKE_KERAS, "the model has jit_compile=True"
+        if refusing := [layer.name for layer in models.all_layers(self._model) if not layer.supports_jit]:
+            return Jit.OFF, f"the layer {refusing[0]} doesn't support XLA"
+        # With a GPU, Keras turns jit_compile on unless it was told not to.
+        if jit is Jit.AUTO and tf.config.list_logical_devices("GPU"):
+            return Jit.OFF, "the model has jit_compile=False"
+        return jit, reason

@@ -1,0 +1,43 @@
+"""Python numbers among a step's arguments: static until they vary, and tensors from then on."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+_MOST_ATTEMPTS = 25
+
+
+class Numbers:
+    def __init__(self) -> None:
+        self._first: dict[Any, Any] = {}
+        self.dtypes: dict[Any, tf.DType | None] = {}
+        """How each number that has varied is passed; None if the body needs it static."""
+
+    def newly_varying(self, numbers: dict[Any, Any]) -> list[Any]:
+        """Return the places whose number can no longer be passed as it has been."""
+        return [
+            place
+            for place, value in numbers.items()
+            if (
+                not _fits(value, self.dtypes[place])
+                if place in self.dtypes
+                else self._first.setdefault(place, value) != value
+            )
+        ]
+
+    def attempts(self, numbers: dict[Any, Any], places: list[Any]) -> Iterator[dict[Any, tf.DType | None]]:
+        """Yield ways to pass these places, those with the most tensors first, and last of all none."""
+        floats = list(dict.fromkeys([tf.as_dtype(keras.config.floatx()), tf.float64]))
+        ladders = [
+            [dtype for dtype in (tf.int32, tf.int64, *floats, None) if _fits(numbers[place], dtype)] for place in places
+        ]
+        ways = sorted(itertools.islice(itertools.product(*ladders), 256), key=lambda way: sum(d is None for d in way))
+        for way in dict.fromkeys([*ways[:_MOST_ATTEMPTS], (None,) * len(places)]):
+            yield dict(zip(places, way, strict=True))
+
+
+def _fits(value: Any, dtype: tf.DType | None) -> bool:
+    return dtype is None or dtype.is_floating or (isinstance(value, int) and dtype.min <= value <= dtype.max)

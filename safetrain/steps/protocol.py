@@ -1,0 +1,94 @@
+"""What the loop needs of a step, whether a Keras model's or a function of the user's."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from safetrain import metal
+from safetrain.data import nests
+from safetrain.data.layout import Layout
+from safetrain.steps.tracing import Jit, Trace
+
+Logs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    jit: bool | Literal["auto"]
+    run_eagerly: bool
+    max_traces: int
+    buckets: list[int] | None
+
+
+class Step(abc.ABC):
+    name: str
+    is_function = False
+
+    @abc.abstractmethod
+    def __call__(self, batch: Any) -> Any:
+        """Run the body on one batch, eagerly or in a trace."""
+
+    @abc.abstractmethod
+    def version(self, *, mid_run: bool) -> Any:
+        """Return a value that changes whenever a kept trace would go stale."""
+
+    @abc.abstractmethod
+    def metrics(self) -> Sequence[keras.Metric]:
+        """Return the metrics that each pass resets."""
+
+    @abc.abstractmethod
+    def optimizers(self) -> Sequence[keras.Optimizer]: ...
+
+    @abc.abstractmethod
+    def in_order(self, logs: Logs) -> Any:
+        """Return logs as a list, or a lone value as a float."""
+
+    def trace(self, layout: Layout, jit: Jit) -> Trace:
+        return Trace(self, layout, jit)
+
+    def leaf_names(self, layout: Layout) -> list[str]:
+        return nests.leaf_names(layout.tree, "data")
+
+    def reset_metrics(self) -> None:
+        for metric in self.metrics():
+            metric.reset_state()
+
+    def final_logs(self, latest: Logs) -> Logs:
+        """Return a pass's logs, given its last step's."""
+        return latest
+
+    @property
+    def steps_per_execution(self) -> int:
+        return 1
+
+    def eager_reason(self, options: Options) -> str | None:
+        if options.run_eagerly:
+            return "run_eagerly=True"
+        return "tf.config.run_functions_eagerly is on" if tf.config.functions_run_eagerly() else None
+
+    def jit(self, options: Options) -> tuple[Jit, str]:
+        """Return how XLA is to be used, and the reason unless that is left to the rule."""
+        if options.jit is False:
+            return Jit.OFF, "jit=False"
+        if metal.active():
+            return Jit.OFF, "Metal has no XLA"
+        return (Jit.ON, "jit=True") if options.jit is True else (Jit.AUTO, "")
+
+
+def as_floats(logs: Any) -> Logs:
+    """Return logs as callbacks get them: flat, sorted, and as Python floats where they can be."""
+    flat: Logs = {}
+    for name, value in sorted((logs or {}).items()):
+        if isinstance(value, dict):
+            flat.update(as_floats(value))
+            continue
+        value = value.numpy() if hasattr(value, "numpy") else value
+        try:
+            flat[name] = float(value)
+        except (TypeError, ValueError):
+            flat[name] = value
+    return flat

@@ -1,0 +1,176 @@
+"""Runs one step on chunks of batches, by the fastest plan that gives the same result."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from safetrain._private import graphs
+from safetrain.data import nests
+from safetrain.data.chunks import Chunk
+from safetrain.data.layout import STACK_BATCHES, Layout
+from safetrain.steps.planner import Planner
+from safetrain.steps.plans import Plan
+from safetrain.steps.programs import Program, can_fuse
+from safetrain.steps.protocol import Options, Step
+from safetrain.steps.signatures import Signatures
+from safetrain.steps.traces import Traces
+from safetrain.steps.tracing import Trace
+
+# Between blocks the bar is drawn, memory is read and signals are answered.
+_BLOCK_SECONDS = 0.1
+# A run this long repays a trace of its own, even if earlier runs had other shapes.
+_STEPS_FOR_EXACT_SHAPES = 500
+_COMPILE_ERRORS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.UnimplementedError,
+    tf.errors.InternalError,
+    tf.errors.NotFoundError,
+)
+
+
+class Runner:
+    """Owns a step's traces and programs. To `collect` is to want every step's outputs, not only the last's."""
+
+    def __init__(self, step: Step, options: Options, *, collect: bool = False) -> None:
+        self.step, self._options, self._collect = step, options, collect
+        self.planner = Planner(step.name, options)
+        signatures = Signatures(max(2, options.max_traces // 2), bucketed=bool(options.buckets))
+        self.traces = Traces(step.name, options.max_traces, signatures)
+        self.eager_reason: str | None = None
+        self.watcher: str | None = None
+        """The name of a callback that has blocks cut short, for the plan to mention."""
+        self._settings: Any = None
+        self._version: Any = None
+        self._jit_reason = ""
+        self._capacity = self._pace = 1
+
+    def prepare(self, layouts: Sequence[Layout], steps: int | None) -> None:
+        """Trace and plan a run of `steps` steps on such batches. No variable changes, though some may be made."""
+        self._drop_if_stale(mid_run=False)
+        self._pace = 1
+        if self.eager_reason:
+            return
+        self.traces.begin_run(afresh=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
+        for layout in layouts:
+            self.traces.signatures.relax(layout)
+        traced = self.traces.count
+        main, *_ = [self._trace(layout) for layout in layouts]
+        self.planner.decide(self._jit_reason, main, layouts[0], steps)
+        self._capacity = layouts[0].capacity if can_fuse(main, self._collect) else 1
+        self._note_built_layers(traced)
+
+    def run_alone(self, chunk: Chunk) -> Any:
+        """Run one batch outside any plan, as the `*_on_batch` methods do."""
+        self._drop_if_stale(mid_run=False)
+        if self.eager_reason:
+            return self.run(chunk)
+        traced = self.traces.count
+        self.traces.begin_run(afresh=False)
+        trace = self._trace(chunk.layout)
+        self._note_built_layers(traced)
+        return next(self._run_traced(trace, chunk, self.planner.jit.forced))[0]
+
+    def refresh(self) -> None:
+        """Drop the traces if a callback has made them stale. The plan stays."""
+        self._drop_if_stale(mid_run=True)
+
+    def plan(self) -> Plan | None:
+        if self.eager_reason:
+            return Plan("eager", self.eager_reason)
+        if not self.planner.decision.reason:
+            return None
+        watcher = self.watcher
+        most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
+        return Plan("xla" if self.planner.decision.xla else "graph", self.planner.decision.reason, most, watcher)
+
+    @property
+    def pace(self) -> int:
+        """How many steps the next block should hold. The clock sets it, so it must never affect a result."""
+        return min(self._pace, self.planner.decision.countdown or self._pace)
+
+    def run(self, chunk: Chunk) -> Any:
+        """Run the chunk's steps, and return the last one's outputs."""
+        *_, (outputs, _) = self.outputs(chunk)
+        return outputs
+
+    def outputs(self, chunk: Chunk) -> Iterator[tuple[Any, int | None]]:
+        """Run the chunk's steps. Yield outputs, each with the number of steps stacked in it, if they are."""
+        started = time.perf_counter()
+        if self.eager_reason:
+            tree, fill = chunk.layout.tree, chunk.layout.fill
+            for index in range(chunk.start, chunk.stop):
+                yield self.step(nests.unflatten(tree, fill(chunk.batch(index)))), None
+        else:
+            trace = self._trace(chunk.layout)
+            yield from self._run_traced(trace, chunk, self.planner.wants_xla(trace, chunk.layout))
+            self.planner.count(chunk.steps)
+        # It grows by steps, as a GPU returns before its work is done.
+        fitting = int(_BLOCK_SECONDS * chunk.steps / max(time.perf_counter() - started, 1e-9))
+        self._pace = max(1, min(fitting, 16 * self._pace, STACK_BATCHES))
+
+    def written_variables(self) -> list[tf.Variable]:
+        return [variable for trace in self.traces for variable in graphs.written_variables(trace.function)]
+
+    def close(self) -> None:
+        self.traces.clear()
+        self.planner.forget()
+        self._version = self._settings = None
+
+    def _drop_if_stale(self, *, mid_run: bool) -> None:
+        # Summaries go to the writer that was the default when the step was traced.
+        settings = self.step.eager_reason(self._options), graphs.default_summary_writer()
+        version = self.step.version(mid_run=mid_run)
+        if (settings, version) != (self._settings, self._version):
+            self.traces.clear()
+            self.planner.forget()
+            self._settings, self._version, self.eager_reason = settings, version, settings[0]
+            self.planner.jit, self._jit_reason = self.step.jit(self._options)
+
+    def _note_built_layers(self, earlier_count: int) -> None:
+        if self.traces.count != earlier_count:
+            self._version = self.step.version(mid_run=False)
+
+    def _trace(self, layout: Layout) -> Trace:
+        return self.traces.get(layout, self._make_trace, self.step.leaf_names)
+
+    def _make_trace(self, layout: Layout) -> Trace:
+        return self.step.trace(layout, self.planner.jit)
+
+    def _run_traced(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
+        if chunk.stacked and not can_fuse(trace, self._collect):
+            for index in range(chunk.start, chunk.stop):
+                yield from self._run_traced(trace, Chunk(chunk.layout, chunk.batch(index)), xla)
+            return
+        program = self._program(trace, chunk, xla)
+        if program is None:
+            yield trace.pack(trace(chunk.tensors)), None
+            return
+        rest: Chunk | None = chunk
+        while rest is not None:
+            block, rest = rest.split(program.most_steps)
+            if (outputs := self._call(program, block)) is None:
+                yield from self._run_traced(trace, block, xla=False)
+            else:
+                yield trace.pack(outputs), block.steps if self._collect and block.stacked else None
+
+    def _program(self, trace: Trace, chunk: Chunk, xla: bool) -> Program | None:
+        """Return the program for a chunk, or None if the trace itself will do."""
+        key = (True, chunk.stacked, chunk.layout)
+        if not (xla and (key in trace.programs or self.planner.admit(self.traces))):
+            if not chunk.stacked:
+                return None
+            key = (False, True, trace.layout)
+        if key not in trace.programs:
+            trace.programs[key] = Program(trace, chunk.layout, stacked=chunk.stacked, xla=key[0], collect=self._collect)
+        return trace.programs[key]
+
+    def _call(self, program: Program, block: Chunk) -> list[Any] | None:
+        if program.has_run or not program.xla or self.planner.jit.forced:
+            return program(block)
+        try:
+            return program(block)
+        except _COMPILE_ERRORS as error:  # nothing has run, so nothing has changed
+            self.planner.give_up(f"XLA couldn't compile the step ({type(error).__name__})")
+            return None

@@ -1,0 +1,77 @@
+"""Which layout to trace for a batch: its exact one first, then one that leaves open what really varies."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from safetrain.data.layout import Fixed, Form, Layout
+
+
+@dataclass
+class _Family:
+    """Layouts that differ in sizes alone."""
+
+    first: Layout
+    varying: set[tuple[int, int]] = field(default_factory=set)
+    """The (leaf, axis) pairs in which some layout has differed from the first."""
+    batch_sizes: list[tuple[int | None, ...]] = field(default_factory=list)
+
+
+class Signatures:
+    """Relaxes layouts.
+
+    The batch axis stays static for the first `batch_sizes` sizes, because steps read `x.shape[0]` and Keras weighs
+    losses by it. If `bucketed`, axis 1 stays static in batches of the first size.
+    """
+
+    def __init__(self, batch_sizes: int, bucketed: bool = False) -> None:
+        self._batch_sizes, self._bucketed = batch_sizes, bucketed
+        self._families: dict[Hashable, _Family] = {}
+
+    def clear(self) -> None:
+        self._families.clear()
+
+    def relax(self, layout: Layout, *, fully: bool = False) -> Layout:
+        """Note `layout`, and return the one to trace for it. `fully` opens every axis that has varied."""
+        family = self._families.setdefault(_without_sizes(layout), _Family(layout))
+        for position, (leaf, first) in enumerate(zip(layout.leaves, family.first.leaves, strict=True)):
+            if isinstance(leaf, Form) and isinstance(first, Form):
+                family.varying |= {
+                    (position, axis) for axis, size in enumerate(leaf.shape) if size != first.shape[axis]
+                }
+        sizes = tuple(form.shape[0] for form in layout.forms if form.shape)
+        if sizes not in family.batch_sizes and len(family.batch_sizes) < self._batch_sizes:
+            family.batch_sizes.append(sizes)
+        static = set()
+        if sizes in family.batch_sizes and not fully:
+            static = {0, 1} if self._bucketed and sizes == family.batch_sizes[0] else {0}
+        return _opened(layout, {(position, axis) for position, axis in family.varying if axis not in static})
+
+
+def describe_change(old: Layout, new: Layout, names: Sequence[str]) -> str:
+    """Say what first tells two layouts apart. `names` are those of the new one's leaves."""
+    if old.tree != new.tree:
+        return f"the structure of its arguments keeps changing, and is now {', '.join(n for n in names if n != 'None')}"
+    for name, before, after in zip(names, old.leaves, new.leaves, strict=True):
+        if before == after:
+            continue
+        if isinstance(before, Fixed) and isinstance(after, Fixed) and hasattr(after.value, "describe_change"):
+            return after.value.describe_change(before.value)
+        return f"`{name}` keeps changing: it was {before}, and is now {after}"
+    return ""
+
+
+def _without_sizes(layout: Layout) -> Layout:
+    leaves = (
+        leaf._replace(shape=(None,) * len(leaf.shape)) if isinstance(leaf, Form) else leaf for leaf in layout.leaves
+    )
+    return Layout(layout.tree, tuple(leaves))
+
+
+def _opened(layout: Layout, axes: set[tuple[int, int]]) -> Layout:
+    leaves = (
+        leaf._replace(shape=tuple(None if (position, axis) in axes else size for axis, size in enumerate(leaf.shape)))
+        if isinstance(leaf, Form)
+        else leaf
+        for position, leaf in enumerate(layout.leaves)
+    )
+    return Layout(layout.tree, tuple(leaves))

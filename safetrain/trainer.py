@@ -1,0 +1,296 @@
+"""SafeTrainer: arguments in, History out."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import keras
+
+from safetrain import activity, arguments, metal
+from safetrain.data import nests
+from safetrain.data.batches import Batch
+from safetrain.data.buckets import Padder, check_buckets
+from safetrain.data.chunks import Chunk
+from safetrain.data.sources import Batching, data_of, is_shuffled_here, open_feed
+from safetrain.data.weights import ClassWeights
+from safetrain.loop import fit_arguments
+from safetrain.loop.evaluate import evaluate
+from safetrain.loop.fit import Fit
+from safetrain.loop.hooks import callback_list
+from safetrain.loop.hosts import host_of
+from safetrain.loop.keeper import Keeper, Keeping
+from safetrain.loop.passes import first_layouts
+from safetrain.loop.predict import as_result, predict
+from safetrain.loop.schedule import Schedule
+from safetrain.loop.signals import Signals
+from safetrain.loop.validation import Validation
+from safetrain.loop.watch import Watch, require_room
+from safetrain.memory import MemoryGuard, Size
+from safetrain.state.checkpoints import check_objects
+from safetrain.state.snapshots import Snapshot, Snapshots
+from safetrain.state.store import writable_directory
+from safetrain.steps.plans import Plan
+from safetrain.steps.protocol import Options, as_floats
+from safetrain.steps.roles import Roles
+from safetrain.steps.runner import Runner
+
+
+class SafeTrainer:
+    """Trains a compiled Keras model, or the body of a hand-written loop, in flat memory and in fused blocks of steps.
+
+        history = SafeTrainer(model).fit(x, y, epochs=10)
+        history = SafeTrainer(model, train_step=train_step).fit(x, y, epochs=10)
+
+    Args:
+        model: A Keras model; optional beside a `train_step`.
+        train_step: A function of one batch that trains, and returns None, a scalar or a dict of scalars.
+        eval_step: The same for validation and `evaluate`.
+        track: State beyond what the steps use, for checkpoints and snapshots: variables, models, NumPy generators,
+            and objects with `get_state()` and `set_state(state)`.
+        jit: Whether to compile with XLA. "auto" does so only where it is faster and gives the same result.
+        run_eagerly: Don't trace: slower, but the step may be any Python.
+        max_traces: The cap on a step's traces, and on the shapes that XLA compiles for it.
+        buckets: Lengths to which a varying axis 1 is padded with zeros. This changes an unmasked model's result.
+        memory_limit: A size such as "8GiB" or "80%", which is strict; "auto", which stops only a run that is about
+            to exhaust the machine; or None.
+        checkpoint_dir: Where to save the run, and where to resume it from.
+        checkpoint_every: "epoch", a number of steps, or a time such as "10min".
+        resume: If False, start afresh and replace this run's checkpoints.
+        seed: Seeds the shuffle. Unset, it is drawn so that `keras.utils.set_random_seed` fixes it.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        train_step: Callable[..., Any] | None = None,
+        eval_step: Callable[..., Any] | None = None,
+        track: Any = (),
+        jit: bool | Literal["auto"] = "auto",
+        run_eagerly: bool = False,
+        max_traces: int = 8,
+        buckets: Sequence[int] | None = None,
+        memory_limit: Size | None = "auto",
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | str = "epoch",
+        resume: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        if not (isinstance(jit, bool) or jit == "auto"):
+            raise ValueError(f'`jit` must be "auto", True or False, but is {jit!r}.')
+        if jit is True and run_eagerly:
+            raise ValueError("`jit=True` compiles the step and `run_eagerly=True` doesn't even trace it. Drop one.")
+        self._buckets = None if buckets is None else check_buckets(buckets)
+        options = Options(jit, bool(run_eagerly), arguments.count("max_traces", max_traces), self._buckets)
+        self._roles = Roles(model, train_step, eval_step, track, options)
+        self._seed = None if seed is None else arguments.shuffle_seed(seed)
+        self._guard = MemoryGuard(memory_limit)
+        schedule = Schedule.parse(checkpoint_every)
+        directory = None if checkpoint_dir is None else writable_directory("checkpoint_dir", checkpoint_dir)
+        self._keeping = Keeping(directory, schedule, bool(resume))
+        if directory:
+            check_objects(self._roles.track)
+        self._snapshots = Snapshots()
+        self._padder = Padder(self._buckets) if self._buckets else None
+        self._fits_done = 0
+        metal.check_once()
+
+    @property
+    def model(self) -> Any:
+        return self._roles.model
+
+    @property
+    def plan(self) -> Plan | None:
+        """How the training step runs and why; None before the first `fit`."""
+        return self._roles.plan
+
+    @property
+    def trace_count(self) -> int:
+        """How often the training step has been traced."""
+        return self._roles.trace_count
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool | str = True,
+        class_weight: dict[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+        drop_remainder: bool = False,
+    ) -> keras.callbacks.History:
+        """Train as `keras.Model.fit` does. `drop_remainder` skips the short last batch of arrays.
+
+        Raises:
+            MemoryLimitError: At the memory limit, after saving a checkpoint.
+            CheckpointError: If `checkpoint_dir` holds another run's checkpoint.
+        """
+        roles, runner, host = self._roles, self._roles.train("`fit`"), host_of(self.model)
+        span, show = fit_arguments.epoch_range(initial_epoch, epochs), arguments.verbosity(verbose)
+        frequency = fit_arguments.validation_frequency(validation_freq)
+        data = data_of(x, y, sample_weight, for_function=runner.step.is_function)
+        how = dataclasses.replace(
+            self._batching(runner, batch_size, arguments.step_cap("steps_per_epoch", steps_per_epoch)),
+            training=True,
+            shuffle=arguments.shuffle(shuffle),
+            drop_remainder=bool(drop_remainder),
+            class_weight=class_weight,
+        )
+        tester = roles.test("Validation") if validation_data is not None or validation_split else None
+        if tester and validation_data is not None:
+            held_out, first_row = fit_arguments.held_out(validation_data, for_function=tester.step.is_function), 0
+        elif tester:
+            data, held_out = fit_arguments.split_off(data, validation_split)
+            validation_data, first_row = (x, y, sample_weight), held_out.rows.start
+
+        with activity.running("fit"), contextlib.ExitStack() as stack:
+            keeper = Keeper(self._keeping, self._fits_done + 1, roles, stack)
+            seed = arguments.shuffle_seed(self._seed) if how.shuffle and is_shuffled_here(data) else 0
+            seed = keeper.resuming.state["seed"] if keeper.resuming else seed
+            feeds = [stack.enter_context(open_feed(data, dataclasses.replace(how, seed=seed)))]
+            validation = None
+            if tester:
+                held_how = fit_arguments.validation_batching(
+                    how, validation_batch_size, validation_steps, for_function=tester.step.is_function
+                )
+                feeds.append(stack.enter_context(open_feed(held_out, held_how)))
+                override = (
+                    None
+                    if tester.step.is_function
+                    else fit_arguments.overridden_evaluate(host, validation_data, first_row, held_how)
+                )
+                validation = Validation(tester, feeds[1], frequency, override)
+            keeper.watch(feeds, fit_arguments.settings_of(how, span, self._seed), seed)
+            require_room(self._guard, sum(feed.source.nbytes for feed in feeds), self.model, runner.step.optimizers())
+            hooks = callback_list(
+                callbacks, host, history=True, verbose=verbose, show=show, epochs=span.stop, steps=feeds[0].steps
+            )
+            watch = Watch(self._guard, stack.enter_context(Signals(terminations=keeper.schedule is not None)))
+            Fit(host, roles, runner, feeds[0], validation, span, hooks, keeper, watch, self._note_traced).run()
+            self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
+        return getattr(host, "history", None)
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Return the loss and the metrics, as `keras.Model.evaluate` does."""
+        if kwargs:
+            raise ValueError(f"Arguments not recognized: {sorted(kwargs)}. `evaluate` takes those of Keras's.")
+        runner, host, show = self._roles.test("`evaluate`"), host_of(self.model), arguments.verbosity(verbose)
+        how = self._batching(runner, batch_size, arguments.step_cap("steps", steps))
+        data = data_of(x, y, sample_weight, for_function=how.for_function)
+        with activity.running("evaluate"), open_feed(data, how) as feed:
+            layouts = first_layouts(feed, "x")
+            self._guard.require(feed.source.nbytes, "the batches")
+            hooks = callback_list(
+                callbacks, host, history=False, verbose=verbose, show=show, epochs=1, steps=feed.steps
+            )
+            logs = evaluate(host, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard.check)
+        return logs if return_dict else runner.step.in_order(logs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """Return the model's outputs, as `keras.Model.predict` does."""
+        runner, show = self._roles.predict("predict"), arguments.verbosity(verbose)
+        how = self._batching(runner, batch_size, arguments.step_cap("steps", steps))
+        with activity.running("predict"), open_feed(data_of(x), how) as feed:
+            hooks = callback_list(
+                callbacks, self.model, history=False, verbose=verbose, show=show, epochs=1, steps=feed.steps
+            )
+            return predict(self.model, runner, feed, hooks, self._guard)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: dict[int, float] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """Take one training step, and return its logs."""
+        runner = self._roles.train("`train_on_batch`")
+        if class_weight is not None:
+            x, y, sample_weight = ClassWeights(class_weight).add_to((x, y, sample_weight))
+        return self._on_batch(runner, x, y, sample_weight, return_dict)
+
+    def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
+        """Return the logs for one batch."""
+        return self._on_batch(self._roles.test("`test_on_batch`"), x, y, sample_weight, return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        """Return the model's outputs for one batch."""
+        runner = self._roles.predict("predict_on_batch")
+        return nests.map_leaves(as_result, runner.run_alone(self._one_batch((x,), cast=False)))
+
+    def snapshot(self) -> Snapshot:
+        """Return all tracked state as picklable arrays: weights, optimizers, seeds, metrics and `track`."""
+        return self._snapshots.take(self._roles.tracked())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Put a snapshot back in place, keeping the traces. Variables made since go back to their initial values."""
+        self._snapshots.restore(self._roles.tracked(), snapshot)
+
+    def close(self) -> None:
+        """Free the traces and the programs. Using the trainer again makes new ones."""
+        self._roles.close()
+
+    def __enter__(self) -> "SafeTrainer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _batching(self, runner: Runner, batch_size: Any, steps: int | None) -> Batching:
+        return Batching(
+            arguments.optional_count("batch_size", batch_size),
+            steps,
+            buckets=self._buckets,
+            steps_per_execution=runner.step.steps_per_execution,
+            for_function=runner.step.is_function,
+        )
+
+    def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
+        batch: Any = (x, y, sample_weight)
+        if runner.step.is_function:
+            batch = x if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(*batch)
+        chunk = self._one_batch(batch, cast=runner.step.is_function)
+        runner.step.reset_metrics()
+        logs = as_floats(runner.run_alone(chunk))
+        return logs if return_dict else runner.step.in_order(logs)
+
+    def _one_batch(self, nest: Any, *, cast: bool) -> Chunk:
+        batch = Batch.of(nest, cast=cast, sequence=list)
+        if not cast:
+            batch.check_rows()
+        return (self._padder(batch) if self._padder else batch).alone()
+
+    def _note_traced(self) -> None:
+        if self._snapshots.in_use:
+            self._snapshots.note_traced(self._roles.tracked())
