@@ -69,7 +69,8 @@ class Hooks:
         yield tape, "_push_tape", self._used_tape
         yield loaded("client.session").BaseSession, "_do_run", self._stepped
         yield loaded("data.ops.iterator_ops").OwnedIterator, "_next_internal", self._stepped
-        for name in ("mat_mul", "batch_mat_mul_v2", "batch_mat_mul_v3"):
+        yield loaded("ops.gen_math_ops"), "mat_mul", self._multiplied_in_graph
+        for name in ("batch_mat_mul_v2", "batch_mat_mul_v3"):
             yield loaded("ops.gen_math_ops"), name, self._multiplied
         for name in ("conv2d", "conv3d", "depthwise_conv2d_native"):
             yield loaded("ops.gen_nn_ops"), name, self._multiplied
@@ -81,7 +82,8 @@ class Hooks:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = original(*args, **kwargs)
-            observer(_Call(args, kwargs, result, time.perf_counter() - start))
+            with contextlib.suppress(Exception):  # a missed clue is better than a changed program
+                observer(_Call(args, kwargs, result, time.perf_counter() - start))
             return result
 
         setattr(owner, name, loaded("autograph.impl.api").autograph_artifact(wrapper))
@@ -144,6 +146,10 @@ class Hooks:
 
     def _stepped(self, call: _Call) -> None:
         self._listener.stepped()
+
+    def _multiplied_in_graph(self, call: _Call) -> None:
+        if not _eager():  # oneDNN takes a plain MatMul only once the graph optimizer has fused it with a bias
+            self._multiplied(call)
 
     def _multiplied(self, call: _Call) -> None:
         if _eager() or not loaded("ops.control_flow_util").GraphOrParentsInXlaContext(call.result.graph):

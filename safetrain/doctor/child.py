@@ -26,6 +26,7 @@ from safetrain.memory.sizes import MIB
 # Never really sent, so no system call is interrupted: it only makes Python run a handler in the main thread.
 _LOOK = getattr(signal, "SIGURG", None) or signal.Signals["SIGBREAK"]
 _MAX_POINTS = 400
+_PATIENCE_SECONDS = 2  # for a main thread that is blocked, or deep in native code
 _GRACE_SECONDS = 5
 
 
@@ -41,7 +42,8 @@ class Doctor:
         self._busy = threading.Lock()
         self._done = False
         self._stopped = False
-        self._looked = self._next_look = self._next_save = time.monotonic()
+        self._unwinding = False
+        self._answered = self._next_look = self._next_save = time.monotonic()
 
     def run(self) -> None:
         pid, frames, ending, error = os.getpid(), [], "finished", ""
@@ -51,10 +53,12 @@ class Doctor:
         try:
             _execute(self._script)
         except BaseException as raised:
+            self._unwinding = True
             self._busy.acquire()
             frames = [frame for frame, _ in traceback.walk_tb(raised.__traceback__)]
-            ending, error = ("time", "") if self._stopped else _describe(raised)
+            ending, error = (ending, error) if self._done else _describe(raised)
         else:
+            self._unwinding = True
             self._busy.acquire()
         if not self._done and os.getpid() == pid:
             self._finish(ending, error, frames)
@@ -63,9 +67,12 @@ class Doctor:
         while not self._done:
             time.sleep(max(0.005, self._next_look - time.monotonic()))
             _thread.interrupt_main(_LOOK)
-            if time.monotonic() - self._looked > 1:  # the main thread is blocked, or deep in native code
+            if time.monotonic() - self._answered > _PATIENCE_SECONDS:
                 self._look(0, None)
+                self._next_look = 0  # the main thread's own samples are better: they fall between steps
+                time.sleep(0.1)
         if self._stopped:
+            _thread.interrupt_main(_LOOK)
             time.sleep(_GRACE_SECONDS)
             for worker in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
@@ -73,18 +80,19 @@ class Doctor:
             os._exit(0)
 
     def _look(self, signal_number: int, frame: types.FrameType | None) -> None:
+        """Runs in the main thread, paused at `frame`, or without a frame in the doctor's own."""
         start = time.monotonic()
-        if self._done or start < self._next_look or not self._busy.acquire(blocking=False):
-            return
-        try:
-            surveys = self._examination.watch.census
-            self._examine(frame)
-            now, surveyed = time.monotonic(), self._examination.watch.census is not surveys
-            pause = max(0.01, self._examination.clock / 300, 0 if surveyed else min(10 * (now - start), 0.25))
-            self._next_look, self._looked = now + pause, now if frame else self._looked
-        finally:
-            self._busy.release()
-        if self._stopped and frame is not None:
+        if not self._done and start >= self._next_look and self._busy.acquire(blocking=False):
+            try:
+                self._examine(frame)
+            finally:
+                self._busy.release()
+            now = time.monotonic()
+            self._next_look = now + max(0.01, self._examination.clock / 300, min(10 * (now - start), 0.05))
+        if frame is not None:
+            self._answered = time.monotonic()
+        if self._done and frame is not None and not self._unwinding:
+            self._unwinding = True
             raise _Enough
 
     def _examine(self, frame: types.FrameType | None) -> None:

@@ -64,14 +64,10 @@ def _measure(watch: Watch, run_rounds: Callable[[], None]) -> Verdict:
             return judge([watch.current])
         watch.survey()
         verdict = judge(watch.windows)
-        if verdict.causes or (verdict.leaking is False and not watch.windows[-1].growth()):
+        # Even a single jump needs another look: it may be the first of many.
+        explained = verdict.causes or (watch.windows[-1].is_steady() and verdict.leaking is False)
+        if explained or not watch.windows[-1].growth() or len(watch.windows) == _MAX_WINDOWS:
             return verdict
-        if len(watch.windows) == _MAX_WINDOWS:
-            return (
-                verdict
-                if verdict.leaking is False
-                else Verdict(None, verdict.rate, note=f"{verdict.note} Try more rounds.")
-            )
 
 
 def _check(fn: object, rounds: object) -> None:

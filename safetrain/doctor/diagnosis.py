@@ -69,7 +69,10 @@ class Diagnosis:
         for finding in self.findings:
             lines += ["", f"{finding.cause} ({self._rate(finding.mib_per_round)})"]
             if finding.where:
-                lines += [f"  where  {finding.where}", *[f"           {finding.code}"] * bool(finding.code)]
+                lines += [
+                    f"  where  {finding.where}{_in_brackets(finding.subject)}",
+                    *[f"           {finding.code}"] * bool(finding.code),
+                ]
             for label, text in (("why", finding.evidence), ("fix", finding.fix)):
                 lines.append(_fill(f"  {label}    ", text))
         return "\n".join(lines)
@@ -77,7 +80,9 @@ class Diagnosis:
     def _repr_html_(self) -> str:
         parts = [f"<p><strong>{html.escape(self.headline)}</strong> {_markup(self.note)}</p>"]
         for finding in self.findings:
-            where = f"<code>{html.escape(finding.where or 'unknown')}</code>"
+            where = (
+                f"<code>{html.escape(finding.where or 'unknown')}</code>{html.escape(_in_brackets(finding.subject))}"
+            )
             code = f"<pre>{html.escape(finding.code)}</pre>" if finding.code else ""
             parts.append(
                 f"<h3>{html.escape(finding.cause)} <small>{self._rate(finding.mib_per_round)}</small></h3>"
@@ -95,10 +100,15 @@ def locate(verdict: Verdict, tracer: LineTracer, files: Sequence[str], home: Sit
     findings = []
     near = tracer.busiest() or home
     for clue, rate in verdict.causes:
-        site = clue.site or (tracer.find(clue.pattern, files, near) if clue.pattern else None) or near
+        matches = (tracer.find(pattern, files, near) for pattern in clue.patterns)
+        site = clue.site or next(filter(None, matches), near)
         where, code = (str(site), site.code) if site else (None, "")
         findings.append(Finding(clue.cause, rate / MIB, where, code, clue.subject, f"{clue.evidence}.", f"{clue.fix}."))
     return Diagnosis(verdict.leaking, verdict.rate / MIB, tuple(findings), verdict.note, round)
+
+
+def _in_brackets(subject: str | None) -> str:
+    return f" ({subject})" if subject else ""
 
 
 def _fill(label: str, text: str) -> str:

@@ -65,7 +65,7 @@ class Examination:
         if returned:  # the very end is a last evaluation, saving and cleaning up
             del window.samples[len(window.samples) * 9 // 10 + 1 :]
         if self._is_long_enough(window) and not (earlier and window.span < earlier[-1].span / 4):
-            rose = any(window.trend(gauge).steady for gauge in ("heap", "tensors"))
+            rose = window.is_steady()
             verdict = self._judge(frames)
             held = any(clue.cause not in ("uncollected-cycles", "native") for clue, _ in verdict.causes)
             if not (returned and rose and not held):
@@ -99,11 +99,14 @@ class Examination:
     def _judge(self, frames: Sequence[FrameType]) -> Verdict:
         window = self.watch.current
         assert window is not None
-        if self.watch.worth_a_survey():
+        end = window.samples[-1].at
+        start = min(window.samples[0].at, self._stage_start + (end - self._stage_start) / 5)
+        long_view = Window([sample for sample in self.watch.samples if start <= sample.at <= end], aligned=False)
+        if self.watch.worth_a_survey() or long_view.is_steady():
             self.watch.survey(frames)
-            verdict = judge(self.watch.windows)
+            verdict = judge(self.watch.windows, long_view)
         else:
-            verdict = judge([window])
+            verdict = judge([window], long_view)
         if verdict.leaking is False and window.span < 0.5:
             return _TOO_SHORT
         return verdict

@@ -33,7 +33,7 @@ class Clue:
     fix: str
     site: Site | None = None
     subject: str | None = None  # the argument or the holder
-    pattern: str | None = None  # what the line looks like, if no call gave it away
+    patterns: tuple[str, ...] = ()  # what the line may look like, if no call gave it away
 
 
 def gather(seen: Seen, before: Census, after: Census, steps: int) -> list[Clue]:
@@ -93,7 +93,7 @@ def _xla(seen: Seen) -> Iterator[Clue]:
             "`SafeTrainer(model, buckets=[32, 64, 128])`; or pass `jit_compile=False`"
         )
     evidence = f"XLA compiled `{name}` {tally.count:,} times, {why}, and it never frees a compiled program"
-    yield Clue("xla-recompiling", tally.count * MIB / 2, tally.count * 64 * MIB, evidence, fix, tally.site)
+    yield Clue("xla-recompiling", 0, tally.count * 64 * MIB, evidence, fix, tally.site)
 
 
 def _graph_growth(seen: Seen) -> Iterator[Clue]:
@@ -155,7 +155,9 @@ def _onednn(seen: Seen) -> Iterator[Clue]:
     if counters.onednn_is_on() and (tally := _recurring(seen, "matrix shapes")):
         evidence = f"Matrix ops ran on {tally.count:,} new shapes, and oneDNN caches a primitive for each"
         fix = 'Set `os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"` before importing TensorFlow, or use fewer shapes'
-        yield Clue("onednn-cache", 0, tally.count * 8 * MIB, evidence, fix, tally.site)
+        # A cached shape costs 0.7 MiB, and about one in three is cached. Retracing explains new shapes better.
+        least = 0 if seen.retraces else tally.count * MIB / 5
+        yield Clue("onednn-cache", least, tally.count * 8 * MIB, evidence, fix, tally.site)
 
 
 def _tapes(seen: Seen, before: Census, after: Census) -> Iterator[Clue]:
@@ -177,7 +179,7 @@ def _dataset_caches(before: Census, after: Census, steps: int) -> Iterator[Clue]
                 ends = "endless input" if length else "input that has shown no end"
                 evidence = f"A dataset calls `cache()` on {ends}, so it keeps storing new elements"
                 fix = "Cache only what is finite: `dataset.cache().repeat()`, or on disk: `dataset.cache(filename)`"
-                yield Clue("dataset-cache", 0, math.inf, evidence, fix, pattern=r"\.cache\(")
+                yield Clue("dataset-cache", 0, math.inf, evidence, fix, patterns=(r"\.cache\(",))
             elif steps < length:
                 evidence = f"A dataset's `cache()` is still filling, and stops at {length:,} elements"
                 yield Clue(BOUNDED, 0, 2 * length * _element_bytes(spec), evidence, "")
@@ -229,9 +231,14 @@ def _holder_clue(old: Held, held: Held, nbytes: float, opaque: bool) -> Clue:
         fix = f"Keep only numbers, `{name}.append(float(loss))`, or bound it: `collections.deque(maxlen=100)`"
     else:
         fix = f"Keep only numbers in `{name}`, such as `float(loss)`, or write its contents to disk and empty it"
-    word = re.escape(re.findall(r"[^\W\d]\w*", re.sub(r"\[.*?\]", "", name))[-1])
-    grows = r"\.(append|appendleft|extend|add|insert|update|setdefault|put)\(|\] *=[^=]| *\+=| *=.*\b" + word + r"\b"
-    return Clue("retained-objects", nbytes, most, evidence, fix, None, name, rf"\b{word}\b(\[.*)?({grows})")
+    words = re.findall(r"[^\W\d]\w*", name)[::-1][:2]  # "rewards", then "memory", for memory["rewards"]
+    return Clue("retained-objects", nbytes, most, evidence, fix, None, name, tuple(map(_adds_to, words)))
+
+
+def _adds_to(word: str) -> str:
+    """Return a pattern for the lines that add to a variable, an attribute or a key."""
+    methods = r"\.(append|appendleft|extend|add|insert|update|setdefault|put)\("
+    return rf"\b{word}\b(['\"]\])?(\[.*\])?({methods}|(?<=\]) *=[^=]| *\+=| *=.*\b{word}\b)"
 
 
 def _libraries(after: Census) -> Iterator[Clue]:
@@ -240,7 +247,7 @@ def _libraries(after: Census) -> Iterator[Clue]:
         if held.name.endswith("Gcf.figs"):
             evidence = f"pyplot holds {held.length:,} more figures, since it keeps each until it is closed"
             fix, opens = "Call `plt.close(figure)` after saving each", r"\b(subplots|subplot_mosaic|figure)\("
-            yield Clue("retained-objects", held.nbytes, math.inf, evidence, fix, None, "pyplot's figures", opens)
+            yield Clue("retained-objects", held.nbytes, math.inf, evidence, fix, None, "pyplot's figures", (opens,))
         else:
             evidence = f"A library's `{held.name}` gained {held.length:,} items"
             fix = f"Close or release what the line hands to that library, or empty it: `{held.name}.clear()`"

@@ -86,7 +86,8 @@ class Walk:
             return
         self._seen[id(item)] = item
         named = label is not None and (holder is None or holder.depth < _MAX_NAMED_DEPTH)
-        if named and (path := f"{holder.path if holder else ''}{label}") not in self.table:
+        path = f"{holder.path if holder else ''}{label}" if named else ""
+        if named and path not in self.table:
             depth = holder.depth + 1 if holder else 0
             holder = self.table[path] = Held(holder, path, id(item), type(item), depth, *_lengths(item))
         assert holder is not None
@@ -142,8 +143,8 @@ class Walk:
     def _code_children(self, item: Any) -> Iterator[tuple[str | None, object]]:
         """Enter the user's modules and classes, and any closure, but stay out of the libraries."""
         if type(item) is types.FunctionType:
-            if is_users(file := item.__code__.co_filename) and file != "<string>":
-                self.add_names(file, item.__globals__)
+            if is_users(item.__code__.co_filename) and is_users(item.__globals__.get("__file__") or ""):
+                self.add_names(item.__code__.co_filename, item.__globals__)
             for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
                 yield from ((f"{_NEW_NAME}{name}", value) for value in gc.get_referents(cell))
             yield ".__defaults__", item.__defaults__

@@ -80,11 +80,13 @@ class LineTracer:
         self._previous, self._running, self._lines_left = sys.gettrace(), None, _MAX_TRACED_LINES
         for frame in frames:
             frame.f_trace = self._on_line
+        self._held = 0
         sys.settrace(self._on_call)
 
     def stop(self) -> None:
         if sys.gettrace() == self._on_call:
             sys.settrace(self._previous)
+            self._book()
         self._lines_left = 0
 
     def busiest(self) -> Site | None:
@@ -113,18 +115,19 @@ class LineTracer:
             self.stop()
             return None
         self._lines_left -= 1
-        held = (live_heap() or memory_usage()) + counters.tensor_pool()[0]
-        if self._running is not None:
-            self._book(held - self._held, self._running)
+        self._book()
         current = next(iter(user_frames(frame.f_back if event == "return" else frame)), None)
-        self._running, self._held = current and Site(current.f_code.co_filename, current.f_lineno), held
+        self._running = current and Site(current.f_code.co_filename, current.f_lineno)
         if self._running is not None:
             self.ran[self._running] += 1
         return self._on_line
 
-    def _book(self, change: int, line: Site) -> None:
-        if change > 4096:
-            self._unfreed.append((change, line))
+    def _book(self) -> None:
+        """Put the change in memory down to the line that has just run."""
+        held = (live_heap() or memory_usage()) + counters.tensor_pool()[0]
+        change, self._held = held - self._held, held
+        if change > 4096 and self._running is not None:
+            self._unfreed.append((change, self._running))
         elif change < -4096 and self._unfreed:
             # What was freed is most likely a temporary of about that size, which another line made.
             nbytes, origin = min(reversed(self._unfreed), key=lambda entry: abs(entry[0] + change))

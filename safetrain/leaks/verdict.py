@@ -41,8 +41,11 @@ class Verdict:
     note: str = ""
 
 
-def judge(windows: Sequence[Window]) -> Verdict:
-    """Judge the last window. Those before it tell growth that comes in bursts from a single jump."""
+def judge(windows: Sequence[Window], long_view: Window | None = None) -> Verdict:
+    """Judge the last window. Those before it tell growth that comes in bursts from a single jump.
+
+    The `long_view` reaches further back, for a program whose rounds are so slow that one window holds only a few.
+    """
     window = windows[-1]
     growth, garbage, gauge = window.growth(), window.garbage(), window.gauge()
     if gauge is not None and _keeps_growing(windows, gauge):
@@ -52,12 +55,22 @@ def judge(windows: Sequence[Window]) -> Verdict:
         return _verdict(window, _share_out(growth, window, garbage), garbage)
     if shares := _small_but_certain(window):
         return _verdict(window, shares, 0)
+    if long_view is not None and (wide := long_view.gauge()) in ("heap", "tensors"):
+        rate = long_view.growth() / long_view.span
+        if long_view.trend(wide).steady:
+            return _verdict(window, _share_out(rate * window.span, window, 0), 0)
+        if not long_view.trend(wide).settled:
+            return _unsteady(long_view)
     if gauge is None:
         return Verdict(False, max(0, window.trend("heap").rate), note="Memory is flat.")
     if window.trend(gauge).settled:
         return Verdict(False, note=f"Memory rose by {format_size(int(growth))}, and then stayed level.")
-    note = f"Memory rose by {format_size(int(growth))}, but not steadily: that may be a warm-up or a leak."
-    return Verdict(None, growth / window.span, note=note)
+    return _unsteady(window)
+
+
+def _unsteady(window: Window) -> Verdict:
+    note = f"Memory rose by {format_size(int(window.growth()))}, but not steadily: that may be a warm-up or a leak."
+    return Verdict(None, window.growth() / window.span, note=f"{note} Watch for longer.")
 
 
 def _keeps_growing(windows: Sequence[Window], gauge: str) -> bool:
@@ -77,7 +90,7 @@ def _share_out(growth: float, window: Window, garbage: float) -> list[tuple[Clue
         extra = min(rest, clue.most - clue.least)
         rest -= extra
         shares.append((clue, clue.least * scale + extra))
-    if rest >= max(window.noise / 2, (growth + garbage) / 3):
+    if rest > (growth + garbage) / 3:
         shares.append((_NATIVE, rest))
     return shares
 

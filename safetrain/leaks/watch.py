@@ -62,6 +62,7 @@ class Watch:
         `frames` no longer run, but still have their variables, as those of a traceback do.
         """
         at, window, before = self.samples[-1].at, self.current, self.census
+        self.current = None  # if Ctrl-C comes now, half a survey is not judged
         gc.collect()
         if window is not None:
             window.collected = self._measure(at)

@@ -59,13 +59,16 @@ class Window:
     def gauge(self) -> str | None:
         """Return the gauge that shows lasting growth, if one does."""
         gauges = [name for name in ("tensors", "heap") if self.lasting(name)]
-        if self.lasting("used") and self.lasting("reserved"):
+        if self.lasting("used") and self.lasting("reserved") and not self.garbage():
             gauges.append("used")
         return max(gauges, key=lambda name: self.trend(name).steady, default=None)
 
     def growth(self) -> float:
         """Return the bytes that the process gained for good."""
         return self.lasting("used") if self.gauge() == "used" else self.lasting("tensors") + self.lasting("heap")
+
+    def is_steady(self) -> bool:
+        return any(self.trend(gauge).steady for gauge in ("heap", "tensors"))
 
     def garbage(self) -> float:
         """Return the bytes that would pile up in cycles over this window, at the rate seen between collections."""

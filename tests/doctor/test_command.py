@@ -1,0 +1,160 @@
+"""`safetrain doctor` on real scripts. Most leave TensorFlow out, since importing it is what takes the time."""
+
+import json
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from safetrain import cli
+from tests.doctor import programs
+
+LEAKING = """
+import time
+
+def main():
+    frames = []
+    for step in range({steps}):
+        frames.append(b"x" * 2**18)
+        time.sleep(0.005)
+        if step == 500:
+            {then}
+
+main()
+"""
+FLAT = "import time\nfor _ in range(200): time.sleep(0.01)"
+
+
+def leaking(then="pass", steps=2000):
+    return LEAKING.format(then=then, steps=steps)
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(source, *options, args=()):
+        script = tmp_path / "train.py"
+        script.write_text(textwrap.dedent(source))
+        command = [sys.executable, "-m", "safetrain", "doctor", *options, str(script), *args]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    return start
+
+
+@pytest.fixture
+def doctor(start):
+    def doctor(source, *options, args=()):
+        process = start(source, "--json", *options, args=args)
+        out, err = process.communicate()
+        return process.returncode, json.loads(out), err
+
+    return doctor
+
+
+def test_an_unmodified_tensorflow_script_gets_a_verdict_and_a_page(tmp_path):
+    page, leak = tmp_path / "leak.html", programs.LEAKS["score_clips_of_any_length"]
+    command = ["doctor", "--seconds", "4", "--report", str(page), programs.__file__, "score_clips_of_any_length"]
+    result = subprocess.run([sys.executable, "-m", "safetrain", *command], capture_output=True, text=True)
+    assert result.returncode == 1, result
+    for part in ("retracing", leak.where, "reduce_retracing=True", "It would reach"):
+        assert part in result.stdout
+    assert leak.where in page.read_text()
+
+
+def test_a_healthy_fit_exits_with_0(doctor):
+    code, report, _ = doctor(
+        """
+        import keras, numpy as np
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=False)
+        model.fit(np.ones((512, 8)), np.ones(512), validation_split=0.2, epochs=10**6, verbose=0)
+        """,
+        "--seconds=6",
+    )
+    assert (code, report["leaking"], report["ending"]) == (0, False, "time"), report["note"]
+    assert report["counters"]["steps"][-1] > 10
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "ending"),
+    [
+        pytest.param(leaking(), ["--seconds=3"], "time", id="time is up"),
+        pytest.param(leaking(steps=700), [], "finished", id="main returns"),
+        pytest.param(leaking("1 / 0"), [], "failed", id="crash"),
+        pytest.param(leaking("import os; os.kill(os.getpid(), 9)"), [], "memory", id="killed"),
+        pytest.param(leaking(), ["--memory-limit=200MiB"], "memory", id="guard"),
+    ],
+)
+def test_a_leak_is_named_however_the_script_ends(doctor, source, options, ending):
+    code, report, _ = doctor(source, *options)
+    assert (code, report["ending"], report["cause"], report["subject"]) == (1, ending, "retained-objects", "frames")
+    assert report["where"].endswith("train.py:7")
+    assert report["seconds_left"] > 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows can't send SIGINT to one process")
+def test_ctrl_c_still_gets_a_report(start):
+    process = start(leaking("print('now', flush=True)"))
+    assert process.stdout.readline() == "now\n"
+    process.send_signal(signal.SIGINT)
+    out, _ = process.communicate()
+    assert process.returncode == 1
+    assert "interrupted" in out
+    assert "`frames`" in out
+
+
+@pytest.mark.parametrize(
+    ("source", "code", "leaks", "error"),
+    [
+        (FLAT, 0, False, ""),
+        ("", 3, None, ""),
+        ("raise SystemExit", 3, None, ""),
+        ("raise SystemExit(7)", 2, None, "it called exit(7)"),
+        ("import os; os._exit(5)", 2, None, "its exit code was 5"),
+        ("raise ValueError('bad shard')", 2, None, "ValueError: bad shard"),
+        ("def (", 2, None, "SyntaxError"),
+    ],
+)
+def test_the_exit_code_tells_no_leak_from_failure_from_cant_tell(doctor, source, code, leaks, error):
+    exit_code, report, _ = doctor(source)
+    assert (exit_code, report["leaking"], report["tensorflow"]) == (code, leaks, None)
+    assert report["error"].startswith(error)
+
+
+def test_a_script_that_has_not_begun_to_train_is_not_called_healthy(doctor):
+    code, report, _ = doctor("import time; time.sleep(0.01)\nwhile True: time.sleep(0.01)", "--seconds=2")
+    assert (code, report["ending"]) == (3, "time")
+
+
+def test_the_script_runs_as_under_python_and_its_cleanup_runs_when_it_is_stopped(doctor, tmp_path):
+    (tmp_path / "sibling.py").write_text("NAME = 'sibling'")
+    source = """
+        import sys, time, sibling
+        try:
+            while True: time.sleep(0.01)
+        finally:
+            print(__name__, sibling.NAME, sys.argv[1:])
+    """
+    _, _, err = doctor(source, "--seconds=0.2", args=["--json", "--", "a b"])
+    assert err == "__main__ sibling ['--json', '--', 'a b']\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name the script"),
+        (["absent.py"], "there is no script 'absent.py'"),
+        (["python", __file__], "Leave out the interpreter"),
+        (["--seconds", "0", __file__], "not a positive number"),
+        (["--seconds", "nan", __file__], "not a positive number"),
+        (["--memory-limit", "8", __file__], "has no unit"),
+        (["--report", "absent/leak.html", __file__], "can't write"),
+        (["--report", __file__], "looks like the script"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_script_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        cli.main(["doctor", *arguments])
+    assert stopped.value.code == 2
+    assert message in capsys.readouterr().err
