@@ -10,6 +10,7 @@ from safetrain.leaks.sites import LineTracer, definition, here
 from safetrain.leaks.trend import GAPS
 from safetrain.leaks.verdict import Verdict, judge
 from safetrain.leaks.watch import Watch
+from safetrain.leaks.window import Window
 from safetrain.memory import MemoryGuard
 
 __all__ = ["Diagnosis", "diagnose"]
@@ -21,9 +22,9 @@ _MAX_WINDOWS = 3
 def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
     """Call `fn()` repeatedly, and say whether it leaks, why, on which line, and how to fix it.
 
-    Three calls warm up, and the next `rounds` are measured. If memory rose but not steadily, up to twice as many
-    follow. One last call finds the line of a leak. Growth under 2 MiB over all the rounds counts as noise, so more
-    rounds see smaller leaks. With fewer than 4, the answer is that it can't tell.
+    Three calls warm up, and the next `rounds` are measured. If memory moves but not steadily, it measures again, up
+    to three times. One last call finds the line of a leak. Growth under 2 MiB over all the rounds counts as noise,
+    so more rounds see smaller leaks. With fewer than 4, the answer is that it can't tell.
 
     Raises:
         MemoryLimitError: If the machine is about to run out of memory.
@@ -44,15 +45,28 @@ def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
         if rounds < GAPS:
             run(rounds)
             return Diagnosis(None, note=f"It takes {GAPS} rounds or more to tell a leak from noise, not {rounds}.")
-        verdict = _measure(watch, lambda: run(rounds))
-    if any(clue.site is None for clue, _ in verdict.causes):
-        tracer.start()
+        verdict = _glance(watch, run, rounds) or _measure(watch, lambda: run(rounds))
+    if verdict.needs_tracing:
+        tracer.start(outside_heap=verdict.outside_heap)
         try:
             fn()
         finally:
             tracer.stop()
     files = watch.census.files if watch.census else []
     return locate(verdict, tracer, files, definition(fn) or here(), round="call")
+
+
+def _glance(watch: Watch, run: Callable[[int], None], rounds: int) -> Verdict | None:
+    """Spare a function that seems healthy the pause of a survey, for as long as its memory doesn't stir."""
+    window = Window(watch.samples[-2:], aligned=True)
+    for _ in range(rounds):
+        levels = [sample.heap + sample.tensors for sample in window.samples]
+        allowance = window.noise * min(len(levels) / 12, 1) / 2
+        if max(levels) - min(levels) > allowance or watch.calls.saw_graphs_grow():
+            return None
+        run(1)
+        window.samples.append(watch.samples[-1])
+    return None if window.moved() else judge([window])
 
 
 def _measure(watch: Watch, run_rounds: Callable[[], None]) -> Verdict:

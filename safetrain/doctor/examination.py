@@ -89,8 +89,8 @@ class Examination:
         if due and len(window.samples) % 5 == 0 and self._is_long_enough(window):
             self._tracer.stop()
             self._verdict = self._judge(())
-            if frame is not None and any(clue.site is None for clue, _ in self._verdict.causes):
-                self._tracer.start(user_frames(frame))
+            if frame is not None and self._verdict.needs_tracing:
+                self._tracer.start(user_frames(frame), outside_heap=self._verdict.outside_heap)
                 self._trace_until = self._clock + _TRACE_SECONDS
 
     def _is_long_enough(self, window: Window) -> bool:

@@ -45,7 +45,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.totals = Counter({"steps": 0})
-        self.retraced_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # tallied here, so a census leaves them out
         self._seen = Seen()
         self._known: set[int] = set()
         self._op_seeds: set[int] = set()
@@ -67,7 +67,7 @@ class Calls:
         if len(earlier) >= 2:  # a second trace is normal: for new variables, or a short last batch
             tally = self._seen.retraces.setdefault(earlier[0], Tally())
             tally.add(nbytes=graph_bytes(trace.graph), detail=retracing.explain([earlier[-1], trace]))
-            self.retraced_graphs.add(trace.graph)
+            self.graphs.add(trace.graph)
 
     def compiled(self, name: str, trace: Hashable, inputs: tuple[Hashable, ...]) -> None:
         if self._is_new((trace, inputs)):
@@ -83,6 +83,7 @@ class Calls:
             self._seen.graphs[graph] = Tally() if graph.version > 1 else None  # a new graph has to be built
         if tally := self._seen.graphs[graph]:
             tally.add(nbytes=OP_BYTES + counters.constant_bytes(op), detail=op.type)
+            self.graphs.add(graph)
 
     def registered_gradient(self, function: Any) -> None:
         own = definition(function)

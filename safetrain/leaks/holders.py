@@ -150,7 +150,8 @@ class Walk:
             yield ".__defaults__", item.__defaults__
             yield from ((f".{name}", value) for name, value in attributes(item))
         elif issubclass(type(item), type):
-            if file_of(sys.modules.get(vars(item).get("__module__", ""))):
+            home = _namespace(item).get("__module__")
+            if type(home) is str and (home not in sys.modules or file_of(sys.modules[home])):
                 yield from ((f"{_NEW_NAME}{item.__name__}.{name}", value) for name, value in attributes(item))
         elif file := file_of(item):
             self.add_names(file, _namespace(item))

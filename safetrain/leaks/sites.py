@@ -73,14 +73,15 @@ class LineTracer:
         self._unfreed: list[tuple[int, Site]] = []
         self._running: Site | None = None
         self._held = 0
+        self._outside_heap = False
         self._previous: Any = None
 
-    def start(self, frames: Iterable[FrameType] = ()) -> None:
+    def start(self, frames: Iterable[FrameType] = (), *, outside_heap: bool) -> None:
         """Trace this thread's calls from now on, and these frames, which are already running."""
         self._previous, self._running, self._lines_left = sys.gettrace(), None, _MAX_TRACED_LINES
         for frame in frames:
             frame.f_trace = self._on_line
-        self._held = 0
+        self._held, self._outside_heap = 0, outside_heap
         sys.settrace(self._on_call)
 
     def stop(self) -> None:
@@ -124,7 +125,8 @@ class LineTracer:
 
     def _book(self) -> None:
         """Put the change in memory down to the line that has just run."""
-        held = (live_heap() or memory_usage()) + counters.tensor_pool()[0]
+        heap = None if self._outside_heap else live_heap()
+        held = memory_usage() if heap is None else heap + counters.tensor_pool()[0]
         change, self._held = held - self._held, held
         if change > 4096 and self._running is not None:
             self._unfreed.append((change, self._running))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from safetrain.leaks.clues import BOUNDED, UNSURE, Clue
-from safetrain.leaks.window import Window
+from safetrain.leaks.window import BLOCK_BYTES, Window
 from safetrain.memory import format_size
 
 _SMALLEST_SHARE = 0.1
@@ -21,6 +21,13 @@ _SLACK = Clue(
     0,
     "The live heap is flat, but malloc keeps more and more freed memory: asking it to trim gave that back",
     "On Linux, start Python with `MALLOC_MMAP_THRESHOLD_=1048576 MALLOC_ARENA_MAX=2`, or call `psutil.heap_trim()`",
+)
+_UNNAMED = Clue(
+    "retained-objects",
+    0,
+    0,
+    "Python objects pile up, but no variable of yours leads to them: a library keeps what this line makes",
+    "Close or release what the line creates; `tracemalloc.take_snapshot()` shows where the objects come from",
 )
 _NATIVE = Clue(
     "native",
@@ -39,6 +46,12 @@ class Verdict:
     rate: float = 0.0  # bytes per round or second
     causes: Sequence[tuple[Clue, float]] = ()  # each with its rate, the largest first
     note: str = ""
+    outside_heap: bool = False
+
+    @property
+    def needs_tracing(self) -> bool:
+        """Whether a cause still lacks its line."""
+        return any(clue.site is None for clue, _ in self.causes)
 
 
 def judge(windows: Sequence[Window], long_view: Window | None = None) -> Verdict:
@@ -91,7 +104,9 @@ def _share_out(growth: float, window: Window, garbage: float) -> list[tuple[Clue
         rest -= extra
         shares.append((clue, clue.least * scale + extra))
     if rest > (growth + garbage) / 3:
-        shares.append((_NATIVE, rest))
+        objects = (window.collected or window.samples[-1]).counts["Python objects"]
+        in_python = (objects - window.samples[0].counts["Python objects"]) * BLOCK_BYTES > rest / 2
+        shares.append((_UNNAMED if in_python else _NATIVE, rest))
     return shares
 
 
@@ -111,4 +126,4 @@ def _verdict(window: Window, shares: list[tuple[Clue, float]], garbage: float) -
     note = " ".join(f"{clue.evidence}." for clue, _ in shares if clue.cause in (BOUNDED, UNSURE))
     causes = [(clue, nbytes / window.span) for clue, nbytes in shares if clue.cause not in (BOUNDED, UNSURE)]
     unsure = not causes and any(clue.cause == UNSURE for clue, _ in shares)
-    return Verdict(None if unsure else bool(causes), total / window.span, causes, note)
+    return Verdict(None if unsure else bool(causes), total / window.span, causes, note, window.gauge() == "used")

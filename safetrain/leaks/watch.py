@@ -13,10 +13,8 @@ from safetrain.leaks import clues
 from safetrain.leaks.calls import Calls
 from safetrain.leaks.census import Census, take_census
 from safetrain.leaks.counts import read_counts
-from safetrain.leaks.window import Sample, Window
+from safetrain.leaks.window import BLOCK_BYTES, Sample, Window
 from safetrain.memory import live_heap, memory_usage, trim
-
-_BLOCK_BYTES = 48  # a typical small Python object, which malloc doesn't see
 
 
 def is_importing(package: str) -> bool:
@@ -70,7 +68,7 @@ class Watch:
                 trim()
                 window.trimmed = window.collected.used - memory_usage()
         seen = self.calls.take()
-        self.census = take_census(self._root, frames, before, skip=self.calls.retraced_graphs)
+        self.census = take_census(self._root, frames, before, skip=self.calls.graphs)
         if window is not None and before is not None:
             window.clues = clues.gather(seen, before, self.census, self.calls.totals["steps"])
             self.windows.append(window)
@@ -84,7 +82,7 @@ class Watch:
         return Sample(
             at=at,
             used=memory_usage(),
-            heap=(live_heap() or 0) + counts["Python objects"] * _BLOCK_BYTES,
+            heap=(live_heap() or 0) + counts["Python objects"] * BLOCK_BYTES,
             tensors=tensors,
             tensors_peak=tensors_peak,
             reserved=space.vms + getattr(space, "data", 0),  # an arena of malloc grows only the second

@@ -11,6 +11,8 @@ from safetrain.memory.sizes import MIB
 if TYPE_CHECKING:
     from safetrain.leaks.clues import Clue
 
+BLOCK_BYTES = 48  # a typical small Python object, which malloc doesn't see
+
 
 @dataclasses.dataclass(frozen=True)
 class Sample:

@@ -1,5 +1,6 @@
 """Each kind of leak gets its name and its line, and no cure raises an alarm."""
 
+import ctypes
 import subprocess
 import sys
 
@@ -57,6 +58,16 @@ def test_a_leak_in_bursts_is_a_leak():
     kept, calls = [], iter(range(100))
     found = diagnose(lambda: next(calls) % 6 or kept.append(programs.np.ones(2**20)))
     assert (found.cause, found.subject) == ("retained-objects", "kept"), found
+
+
+def test_small_objects_are_named_and_never_called_native():
+    class Log:
+        rows = []  # noqa: RUF012
+
+    found = diagnose(lambda: Log.rows.extend({"step": step} for step in range(5000)))
+    assert (found.cause, found.subject) == ("retained-objects", "Log.rows"), found
+    found = diagnose(lambda: [ctypes.pythonapi.Py_IncRef(ctypes.py_object(step / 3)) for step in range(10_000)])
+    assert (found.cause, found.subject) == ("retained-objects", None), found
 
 
 SLACK = """

@@ -44,5 +44,6 @@ def test_thousands_of_seeded_draws_are_a_likely_cause_and_a_few_are_not():
 
 
 def test_guessing_does_not_load_tensorflow():
-    code = "import sys, safetrain.leaks as l; print(l.likely_cause(), l.Baseline().likely_cause(), 'tensorflow' in sys.modules)"
+    code = "import sys; from safetrain.leaks import *\n"
+    code += "print(likely_cause(), Baseline().likely_cause(), 'tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None None False\n"
