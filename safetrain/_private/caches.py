@@ -124,7 +124,7 @@ def bound_fused_shapes(graph: tf.Graph) -> None:
         return
     for op in graph.get_operations():
         if op.type == "MatMul" and any(user.type in ("BiasAdd", "AddV2") for user in op.outputs[0].consumers()):
-            shape = " ".join(str(tensor.shape) for tensor in op.inputs)
+            shape = str(op.inputs[1].shape)  # the kernel's alone, so that all traces of a model agree
             if len(_fused_shapes) < _MAX_FUSED_SHAPES:
                 _fused_shapes.add(shape)
             if shape not in _fused_shapes:

@@ -22,7 +22,9 @@ def usage_of(pid: int) -> int:
     """Return `memory_usage()` of any process. Raises OSError or psutil.Error if it is gone."""
     system = platform.system()
     if system == "Linux":
-        return _sum_fields(f"/proc/{pid}/status", b"RssAnon", b"RssShmem", b"VmSwap") or 0  # a zombie has none
+        private = _sum_fields(f"/proc/{pid}/status", b"RssAnon", b"RssShmem", b"VmSwap")
+        if private is not None:  # a sandbox that imitates Linux may offer only RSS
+            return private
     if system == "Darwin":
         return macos.footprint(pid)
     info = psutil.Process(pid).memory_info()

@@ -68,7 +68,8 @@ class Watchdog:
 def keep_watch(pid: int, limit: int | None) -> None:
     """The watchdog's program."""
     owner = psutil.Process(pid)
-    watch = Watch(ProcessTree(pid, spare=[os.getpid()]), limit)
+    ourselves = {os.getpid(), os.getppid()} - {pid}  # on Windows, a virtual environment's Python has a launcher
+    watch = Watch(ProcessTree(pid, spare=ourselves), limit)
     orphaned = threading.Event()
 
     def wait_for_end_of_input() -> None:

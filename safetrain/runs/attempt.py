@@ -43,11 +43,11 @@ class Attempt:
         """Return the child's reply, or raise the error that says why there is none."""
         threads = [
             _start(self._wait_for_exit),
-            _start(self._exchange, surroundings, call),
             _start(_relay, self._child.stdout, sys.stdout),
             _start(_relay, self._child.stderr, sys.stderr),
         ]
         try:
+            threads.append(_start(self._exchange, surroundings, call))
             self._watch_until(deadline)
         except KeyboardInterrupt:
             if sys.platform != "win32":  # there, the console has told the child as well

@@ -58,6 +58,7 @@ def serve(channel: socket.socket) -> None:
     # Registered first, so it runs last: the user's exit handlers run, and TensorFlow's slow teardown doesn't.
     atexit.register(_exit_at_once)
     _prepare_process()
+    channel.set_inheritable(False)
     stream = channel.makefile("rwb")
     try:
         surroundings = pickle.load(stream)
@@ -163,10 +164,5 @@ def _exit_at_once() -> None:
 
 
 def main() -> None:
-    """The program of a spawned child. Its socket is a descriptor that it inherited, or on Windows comes by stdin."""
-    if sys.platform == "win32":
-        serve(socket.fromshare(sys.stdin.buffer.read()))
-    else:
-        channel = socket.socket(fileno=int(sys.argv[1]))
-        channel.set_inheritable(False)
-        serve(channel)
+    """The program of a spawned child."""
+    serve(socket.socket(fileno=int(sys.argv[1])))

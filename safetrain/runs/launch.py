@@ -39,25 +39,34 @@ def start_child(limit: int | None) -> Child:
     return (_servers.fork(limit) if sys.platform == "linux" else None) or _spawn()
 
 
-def _python(module: str, *args: object, **options: Any) -> "subprocess.Popen[bytes]":
-    """Run a module's `main`, in a session of its own so that Ctrl-C reaches it only through the parent."""
+def _blocking_pair() -> tuple[socket.socket, socket.socket]:
+    """Return connected sockets that ignore `socket.setdefaulttimeout`, since a call may take days."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)
+    theirs.setblocking(True)
+    return ours, theirs
+
+
+def _start(module: str, output: int) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Run a module's `main` with one end of a socket, and return the other. Ctrl-C reaches it only through us."""
     program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {module}; {module}.main()"
-    return subprocess.Popen([sys.executable, "-u", "-c", program, *map(str, args)], start_new_session=True, **options)
+    ours, theirs = _blocking_pair()
+    options: dict[str, Any]
+    if sys.platform == "win32":
+        theirs.set_inheritable(True)
+        options = {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [theirs.fileno()]})}
+    else:
+        options = {"pass_fds": [theirs.fileno()], "start_new_session": True}
+    with theirs:
+        command = [sys.executable, "-c", program, str(theirs.fileno())]
+        process = subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options
+        )
+    return process, ours
 
 
 def _spawn() -> Child:
-    ours, theirs = socket.socketpair()
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
-    with theirs:
-        if sys.platform == "win32":
-            process = _python("safetrain.runs.child", stdin=subprocess.PIPE, **streams)
-            with process.stdin:
-                process.stdin.write(theirs.share(process.pid))
-        else:
-            descriptor = theirs.fileno()
-            process = _python(
-                "safetrain.runs.child", descriptor, stdin=subprocess.DEVNULL, pass_fds=[descriptor], **streams
-            )
+    process, ours = _start("safetrain.runs.child", subprocess.PIPE)
     assert process.stdout is not None and process.stderr is not None
     return Child(process.pid, ours, process.stdout, process.stderr, process.wait)
 
@@ -66,10 +75,8 @@ class _Server:
     """The parent's end of `runs.server`."""
 
     def __init__(self) -> None:
-        self._control, theirs = socket.socketpair()
-        silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)  # a spawned child shows any failure
-        with theirs:
-            self._process = _python("safetrain.runs.server", theirs.fileno(), pass_fds=[theirs.fileno()], **silent)
+        # If TensorFlow fails to load here, it does so again in a spawned child, whose output is shown.
+        self._process, self._control = _start("safetrain.runs.server", subprocess.DEVNULL)
         try:
             self.usable = self._control.recv(len(READY)) == READY
             self._size = usage_of(self._process.pid)
@@ -85,7 +92,7 @@ class _Server:
                 f"The memory limit of {format_size(limit)} is below the {format_size(self._size)} that a process "
                 "holds before the call begins, with TensorFlow loaded. The limit is for the whole process: raise it."
             )
-        ours, theirs = socket.socketpair()
+        ours, theirs = _blocking_pair()
         readers, writers = zip(os.pipe(), os.pipe(), os.pipe(), strict=True)
         stdout, stderr, report = (os.fdopen(reader, "rb", buffering=0) for reader in readers)
         with theirs, contextlib.suppress(OSError):

@@ -60,7 +60,6 @@ def _fork_on_request(control: socket.socket, parent: int) -> socket.socket:
             channel, stdout, stderr, report = descriptors
             if (pid := os.fork()) == 0:
                 _become_child(stdout, stderr, close=[control.detach(), report, *reports.values()])
-                os.set_inheritable(channel, False)
                 return socket.socket(fileno=channel)
             for descriptor in (channel, stdout, stderr):
                 os.close(descriptor)

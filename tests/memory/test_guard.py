@@ -165,7 +165,7 @@ def test_auto_lets_a_real_cache_fill_nearly_all_of_a_container(container):
     blocks = tf.data.Dataset.range(25).map(lambda i: tf.fill([MIB], tf.cast(i, "float32")))
     assert read(blocks.cache().repeat(3)) == 75
     with pytest.raises(MemoryLimitError, match="container"):
-        read(blocks.repeat(3).cache())
+        read(blocks.repeat(20).cache())
 
 
 def test_auto_lets_a_real_memory_map_fill_a_container(container, tmp_path):

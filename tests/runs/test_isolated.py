@@ -7,6 +7,7 @@ import linecache
 import os
 import pathlib
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from safetrain import MemoryLimitError
+from safetrain import MemoryLimitError, SafeTrainer
 from safetrain.memory import MemoryGuard, memory_usage, report_progress
 from safetrain.runs import launch
 from safetrain.runs.errors import ChildCrashedError, ChildKilledError, ChildTimeoutError, TransferError
@@ -228,6 +229,30 @@ def test_a_call_with_a_guard_finishes_through_restarts(tmp_path, capsys):
     with pytest.raises(MemoryLimitError):
         isolated(count, memory_limit=limit, restarts=9)(path, resume=False)
     assert capsys.readouterr().err.count("Restart") == 1
+
+
+def test_a_leaking_fit_resumes_through_restarts_to_the_same_weights(tmp_path, capsys):
+    def train(directory, leak):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.2), keras.layers.Dense(2)])
+        model.compile("adam", "mse")
+        x, kept = np.arange(160, dtype="float32").reshape(80, 2), []
+        leaking = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: kept.append(b"x" * leak))
+        SafeTrainer(model, checkpoint_dir=directory).fit(x, x, batch_size=1, callbacks=[leaking], verbose=0)
+        return model.get_weights()[0], memory_usage()
+
+    undisturbed, size = isolated(train)(tmp_path / "a", leak=0)
+    resumed, _ = isolated(train, memory_limit=size + 300 * MIB, restarts=5)(tmp_path / "b", leak=5 * MIB)
+    assert "Restart 1 of 5" in capsys.readouterr().err
+    assert np.array_equal(resumed, undisturbed)
+
+
+def test_a_default_socket_timeout_does_not_end_a_call(either_start):
+    socket.setdefaulttimeout(0.01)
+    try:
+        assert isolated(lambda: time.sleep(0.1) or "slept")() == "slept"
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_another_error_is_not_restarted(tmp_path):

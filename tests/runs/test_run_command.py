@@ -39,7 +39,7 @@ LEAKING_JOB = """
         if "soft" not in sys.argv and step % 50 == 0:
             save(step)
         kept.append(b"x" * 2**21)
-        time.sleep(0.004)
+        time.sleep(0.004 if len(kept) < 95 else 100)  # past the limit, wait even for a supervisor that is starved
     print("finished")
 """
 
@@ -125,7 +125,7 @@ def test_a_guard_inside_counts_the_whole_tree(tmp_path):
     source = """
         import subprocess, sys, time
         from safetrain.memory import MemoryGuard
-        leak = "import time\\nk = []\\nwhile True: k.append(b'x' * 2**20); time.sleep(0.01)"
+        leak = "import time\\nk = [b'x' * 170 * 2**20]\\nwhile True: k.append(b'x' * 2**20); time.sleep(0.04)"
         guard, child = MemoryGuard(), subprocess.Popen([sys.executable, "-c", leak], stdout=subprocess.DEVNULL)
         print(child.pid, flush=True)
         while True:
