@@ -2,7 +2,7 @@
 
     python benchmarks/doctor.py verdicts [--script SECONDS] [FILE.py ...]
     python benchmarks/doctor.py alarms [--runs 20] [FILE.py ...]
-    python benchmarks/doctor.py overhead
+    python benchmarks/doctor.py overhead [--rows 4096]
 
 The programs are those of tests/doctor/programs.py, or else the given files, each of which defines `round_(i)`.
 Each run has a process of its own, forked after TensorFlow is imported and before it runs anything.
@@ -35,7 +35,7 @@ FIT = """
 import keras, numpy as np
 model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(128, "relu"), keras.layers.Dense(1)])
 model.compile("adam", "mse", jit_compile=False)
-x = np.ones((4096, 64), "float32")
+x = np.ones(({rows}, 64), "float32")
 
 def round_(i):
     model.fit(x, x[:, :1], verbose=0)
@@ -69,11 +69,20 @@ def as_script(name, seconds, rounds=10**9):
         if name.endswith(".py"):
             script = str(Path(folder, Path(name).name))
             Path(script).write_text(f"{Path(name).read_text()}\nfor i in range({rounds}):\n    round_(i)\n")
-        sys.argv = [script, name]
-        doctor = Doctor(script, report, seconds, limit=None)
-        doctor._guard = MemoryGuard("1.5GiB")  # the supervisor's job, which a fork doesn't have
-        doctor.run()
-        return Report.from_json(report.read_text()).diagnosis
+        child = FORK.Process(target=watch_script, args=([script, name], report, seconds))
+        child.start()
+        child.join()
+        seen = Report.from_json(report.read_text())
+    if seen.ending == "failed":
+        raise RuntimeError(seen.story)
+    return seen.diagnosis
+
+
+def watch_script(argv, report, seconds):
+    sys.argv = argv
+    doctor = Doctor(argv[0], report, seconds, limit=None)
+    doctor._guard = MemoryGuard("1.5GiB")  # the supervisor's job, which a fork doesn't have
+    doctor.run()
 
 
 def unwatched(name, rounds):
@@ -111,7 +120,7 @@ def overhead(args):
     """Time the same 15 fits, model building included, with and without the doctor, in turns."""
     with tempfile.TemporaryDirectory() as folder:
         name = str(Path(folder, "fit.py"))
-        Path(name).write_text(FIT)
+        Path(name).write_text(FIT.format(rows=args.rows))
         ways = {
             "unwatched": (unwatched, name, 15),
             "diagnose": (as_function, name),
@@ -130,6 +139,7 @@ def main():
     parser.add_argument("files", nargs="*")
     parser.add_argument("--script", type=float, metavar="SECONDS", help="watch as `safetrain doctor` does")
     parser.add_argument("--runs", type=int, help="20 for alarms and 5 for overhead, unless given")
+    parser.add_argument("--rows", type=int, default=4096, help="the size of a fit in `overhead`")
     args = parser.parse_intermixed_args()
     args.runs = args.runs or (20 if args.what == "alarms" else 5)
     print(f"TensorFlow {tf.__version__}", flush=True)

@@ -81,14 +81,12 @@ class Doctor:
 
     def _look(self, signal_number: int, frame: types.FrameType | None) -> None:
         """Runs in the main thread, paused at `frame`, or without a frame in the doctor's own."""
-        start = time.monotonic()
-        if not self._done and start >= self._next_look and self._busy.acquire(blocking=False):
+        if not self._done and time.monotonic() >= self._next_look and self._busy.acquire(blocking=False):
             try:
                 self._examine(frame)
             finally:
                 self._busy.release()
-            now = time.monotonic()
-            self._next_look = now + max(0.01, self._examination.clock / 300, min(10 * (now - start), 0.05))
+            self._next_look = time.monotonic() + self._examination.pause
         if frame is not None:
             self._answered = time.monotonic()
         if self._done and frame is not None and not self._unwinding:

@@ -5,16 +5,24 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from types import FrameType
+from typing import NamedTuple
 
 from safetrain.doctor.diagnosis import Diagnosis, locate
 from safetrain.leaks.sites import LineTracer, Site, here, user_frames
 from safetrain.leaks.verdict import Verdict, judge
 from safetrain.leaks.watch import Watch, is_importing
 from safetrain.leaks.window import Window
+from safetrain.memory import memory_usage
+from safetrain.memory.sizes import MIB
 
 _WARM_UP_STEPS = 3
 _TRACE_SECONDS = 2.0
 _TOO_SHORT = Verdict(None, note="It saw too little training to judge: let the script run longer, or raise --seconds.")
+
+
+class _Stage(NamedTuple):
+    imported: bool  # TensorFlow is
+    training: bool
 
 
 class Examination:
@@ -28,8 +36,9 @@ class Examination:
         self._seconds = seconds
         self._clock = 0.0  # leaves out our own pauses and the import of TensorFlow
         self._last_look = time.monotonic()
-        self._stage = (False, False)
+        self._stage = _Stage(imported=False, training=False)
         self._stage_start = 0.0
+        self._used_at_stage_start = memory_usage()
         self._verdict = _TOO_SHORT
         self._tracer = LineTracer()
         self._trace_until = 0.0
@@ -38,6 +47,11 @@ class Examination:
     @property
     def clock(self) -> float:
         return self._clock
+
+    @property
+    def pause(self) -> float:
+        """The time until the next look: short when training has just begun, since it may soon be over."""
+        return max(0.01, min((self._clock - self._stage_start) / 20, 0.05), self._clock / 600)
 
     def look(self, frame: FrameType | None) -> None:
         """Take a sample. `frame` is where the program was paused for it, unless this is another thread."""
@@ -72,17 +86,19 @@ class Examination:
                 self._verdict = verdict
             elif not self._verdict.leaking:
                 self._verdict = verdict if verdict.leaking or window.growth() else _TOO_SHORT
-        if not returned and not self._stage[1] and self._verdict.leaking is False:
+        if not returned and not self._stage.training and self._verdict.leaking is False:
             self._verdict = _TOO_SHORT  # it may still be preparing
 
     def _survey_if_due(self, frame: FrameType | None) -> None:
-        stage = ("tensorflow" in sys.modules, self.watch.calls.totals["steps"] >= _WARM_UP_STEPS)
+        stage = _Stage("tensorflow" in sys.modules, self.watch.calls.totals["steps"] >= _WARM_UP_STEPS)
         if stage != self._stage:  # what came before was preparation
             self._stage, self._stage_start, self._verdict = stage, self._clock, _TOO_SHORT
+            self._used_at_stage_start = self.watch.samples[-1].used
             self.watch.current, self.watch.windows = None, []
         window = self.watch.current
         if window is None:
-            if stage[1] or self._clock - self._stage_start > 0.5:
+            waited = self._clock - self._stage_start > (3 if stage.imported else 0.5)
+            if stage.training or waited or self.watch.samples[-1].used > self._used_at_stage_start + 128 * MIB:
                 self.watch.survey()
             return
         due = self._stage_start + 2 * (window.samples[0].at - self._stage_start) <= self._clock < 0.6 * self._seconds
@@ -94,7 +110,9 @@ class Examination:
                 self._trace_until = self._clock + _TRACE_SECONDS
 
     def _is_long_enough(self, window: Window) -> bool:
-        return len(window.samples) >= 10 and (window.steps >= 4 if self._stage[1] else window.span >= 1)
+        if len(window.samples) < 10:
+            return False
+        return window.steps >= 4 if self._stage.training else window.span >= 1 or window.growth() > 256 * MIB
 
     def _judge(self, frames: Sequence[FrameType]) -> Verdict:
         window = self.watch.current

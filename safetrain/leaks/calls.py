@@ -56,7 +56,8 @@ class Calls:
         return seen
 
     def saw_graphs_grow(self) -> bool:
-        return bool(self._seen.retraces or any(self._seen.graphs.values()))
+        seen = self._seen
+        return bool(seen.retraces or any(seen.graphs.values()) or seen.kinds["XLA compilations"].count > 2)
 
     def stepped(self) -> None:
         self.totals["steps"] += 1

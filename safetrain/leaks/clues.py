@@ -35,6 +35,10 @@ class Clue:
     subject: str | None = None  # the argument or the holder
     patterns: tuple[str, ...] = ()  # what the line may look like, if no call gave it away
 
+    @property
+    def never_freed(self) -> bool:
+        return self.cause in ("graph-growth", "xla-recompiling") or (self.cause == "retracing" and self.least > 0)
+
 
 def gather(seen: Seen, before: Census, after: Census, steps: int) -> list[Clue]:
     """Return the clues, the likeliest owner of unexplained growth first."""
@@ -166,7 +170,8 @@ def _tapes(seen: Seen, before: Census, after: Census) -> Iterator[Clue]:
             name = next((held.name for held in after.names.values() if held.identity == id(tape)), "tape")
             evidence = f"The GradientTape `{name}` is used step after step, and keeps the activations of all of them"
             fix = "Open a new tape in each step: `with tf.GradientTape() as tape:`"
-            yield Clue("retained-objects", 0, math.inf, evidence, fix, tally.site, name)
+            first_use = min(filter(None, tally.sites), default=None)  # `with tape:` rather than `tape.gradient`
+            yield Clue("retained-objects", 0, math.inf, evidence, fix, first_use, name)
 
 
 def _dataset_caches(before: Census, after: Census, steps: int) -> Iterator[Clue]:

@@ -86,10 +86,10 @@ class Walk:
             return
         self._seen[id(item)] = item
         named = label is not None and (holder is None or holder.depth < _MAX_NAMED_DEPTH)
-        path = f"{holder.path if holder else ''}{label}" if named else ""
-        if named and path not in self.table:
-            depth = holder.depth + 1 if holder else 0
-            holder = self.table[path] = Held(holder, path, id(item), type(item), depth, *_lengths(item))
+        if named:
+            path, depth = (f"{holder.path}{label}", holder.depth + 1) if holder else (str(label), 0)
+            # Two threads that run one function have the same names, and share an entry.
+            holder = self.table.setdefault(path, Held(holder, path, id(item), type(item), depth, *_lengths(item)))
         assert holder is not None
         nbytes = self._own_bytes(item)
         holder.nbytes += weight * (nbytes or 0)

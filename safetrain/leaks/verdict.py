@@ -75,7 +75,8 @@ def judge(windows: Sequence[Window], long_view: Window | None = None) -> Verdict
         if not long_view.trend(wide).settled:
             return _unsteady(long_view)
     if gauge is None:
-        return Verdict(False, max(0, window.trend("heap").rate), note="Memory is flat.")
+        note = f"Memory is flat, to within {format_size(window.noise)}."
+        return Verdict(False, max(0, window.trend("heap").rate), note=note)
     if window.trend(gauge).settled:
         return Verdict(False, note=f"Memory rose by {format_size(int(growth))}, and then stayed level.")
     return _unsteady(window)
@@ -111,9 +112,9 @@ def _share_out(growth: float, window: Window, garbage: float) -> list[tuple[Clue
 
 
 def _small_but_certain(window: Window) -> list[tuple[Clue, float]]:
-    """Traces and ops are never freed, so with those, growth that is steady needn't be large."""
+    """Traces, ops and compiled programs are never freed, so with those, growth that is steady needn't be large."""
     trend = dataclasses.replace(window.trend("heap"), noise=window.noise / 32)
-    certain = [clue for clue in window.clues if clue.cause in ("retracing", "graph-growth") and clue.least]
+    certain = [clue for clue in window.clues if clue.never_freed]
     return [(max(certain, key=lambda clue: clue.least), trend.rise)] if certain and trend.steady else []
 
 

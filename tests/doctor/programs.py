@@ -173,7 +173,8 @@ def multiply_batches_of_new_sizes(cured=False):
         return tf.nn.relu(tf.nn.bias_add(x @ tf.ones((16, 24)), tf.ones(24)))
 
     def round_():
-        dense(tf.ones((32 if cured else 32 + next(NEW_NUMBERS), 16)))  # leak
+        for _ in range(6):
+            dense(tf.ones((32 if cured else 32 + next(NEW_NUMBERS), 16)))  # leak
 
     return round_
 

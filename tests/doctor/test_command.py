@@ -127,6 +127,20 @@ def test_a_script_that_has_not_begun_to_train_is_not_called_healthy(doctor):
     assert (code, report["ending"]) == (3, "time")
 
 
+def test_a_leak_in_worker_threads_is_named_while_the_main_thread_waits(doctor):
+    source = """
+        import threading, time
+        def work():
+            kept = []
+            while True:
+                kept.append(b"x" * 2**16); time.sleep(0.005)
+        for _ in range(2):
+            threading.Thread(target=work).start()
+    """
+    code, report, _ = doctor(source, "--seconds=6")
+    assert (code, report["ending"], report["subject"]) == (1, "time", "kept"), report["note"]
+
+
 def test_the_script_runs_as_under_python_and_its_cleanup_runs_when_it_is_stopped(doctor, tmp_path):
     (tmp_path / "sibling.py").write_text("NAME = 'sibling'")
     source = """
