@@ -44,11 +44,22 @@ def written_variables(function: Any) -> list[tf.Variable]:
     graph = function.graph
     read_only = {id(graph.inputs[i]) for i in auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)}
     written = {id(outer) for outer, inner in graph.captures if id(inner) not in read_only}
-    return [
-        variable
-        for variable in function.variables
-        if any(id(copy.handle) in written for copy in getattr(variable, "values", [variable]))
-    ]
+    return [variable for variable in function.variables if is_among(variable, written)]
+
+
+def captured_handles(graph: tf.Graph) -> set[int]:
+    """Return the ids of what a graph, even an unfinished one, has captured."""
+    return {id(outer) for outer, _ in graph.captures}
+
+
+def captured_bytes(graph: tf.Graph) -> int:
+    """Return the size of the variables that a graph, even an unfinished one, uses."""
+    return sum((variable.shape.num_elements() or 0) * variable.dtype.size for variable in graph._watched_variables)
+
+
+def is_among(variable: tf.Variable, handles: set[int]) -> bool:
+    copies = variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
+    return any(id(copy.handle) in handles for copy in copies)
 
 
 def custom_gradient_name(op: tf.Operation) -> str | None:

@@ -38,11 +38,16 @@ class _Cuts:
 
 
 class ArraySource(Source):
-    """One pipeline runs on from lap to lap, so that no epoch waits for its first batches."""
+    """With `run_on`, one pipeline runs on from lap to lap, so that no epoch waits for its first batches.
+
+    Without, every lap is the same, and nothing is held between laps.
+    """
 
     def __init__(
-        self, table: Table, batch_size: int, shuffle: bool | str, seed: int, drop_remainder: bool = False
+        self, table: Table, batch_size: int, shuffle: bool | str, seed: int, *, drop_remainder: bool, run_on: bool
     ) -> None:
+        self._run_on = run_on
+        self._one_lap: tf.data.Dataset | None = None
         self.rows = len(table.rows)
         self._shuffled = shuffle is True
         self._cuts = _Cuts(table, batch_size, Order(table.rows, batch_size, shuffle, seed), drop_remainder)
@@ -68,7 +73,7 @@ class ArraySource(Source):
         if self._index >= self.batches:
             return None
         is_full = self._index < cuts.full_batches
-        number = self._lap * cuts.chunks + (self._index // cuts.capacity if is_full else cuts.stacks)
+        number = self._run_on * self._lap * cuts.chunks + (self._index // cuts.capacity if is_full else cuts.stacks)
         parts, batches = self._fetch(number), cuts.batches_of(number)
         start, self._index = self._index - batches.start, batches.stop
         if cuts.is_stack(number):
@@ -83,19 +88,30 @@ class ArraySource(Source):
     def nbytes(self) -> int:
         cuts = self._cuts
         batch = sum(form.nbytes for form in self.layouts(1)[0].forms if form.dense)
-        in_flight = min(cuts.capacity * (pipeline.PREFETCH + 1), self.batches)
+        in_flight = min(2 * cuts.capacity, self.batches)
         return batch * in_flight + 4 * len(cuts.table.rows) * self._shuffled
 
+    def end_epoch(self) -> None:
+        if not self._run_on:
+            self._iterator = None
+
     def close(self) -> None:
-        self._iterator = None  # joins the prefetching thread
+        self._iterator = self._one_lap = None  # joins the prefetching thread
         del self._loader, self._cuts
+
+    def _pipeline(self, first: int) -> tf.data.Dataset:
+        if self._run_on:
+            return pipeline.prefetched(self._loader, range(first, 2**62))
+        if self._one_lap is None:
+            self._one_lap = pipeline.prefetched(self._loader, range(self._cuts.chunks))
+        return self._one_lap.skip(first) if first else self._one_lap
 
     def _fetch(self, number: int) -> list[tf.Tensor]:
         if self._cuts.stacks <= 1:  # gathered sooner than a pipeline starts
             return [tf.convert_to_tensor(part) for part in self._cuts.load(number)]
         if self._iterator is None or number != self._next_number:
             self._iterator = None
-            self._iterator = pipeline.prefetched(self._loader, number)
+            self._iterator = iter(self._pipeline(number))
         self._next_number = number + 1
         try:
             return list(next(self._iterator))

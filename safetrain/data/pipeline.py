@@ -12,8 +12,6 @@ from safetrain.data import nests
 from safetrain.data.table import Order, Table
 from safetrain.errors import SafeTrainError
 
-PREFETCH = 2
-
 
 class Loader:
     """A NumPy function for a pipeline to call.
@@ -45,13 +43,13 @@ class Loader:
         return tf.autograph.experimental.do_not_convert(call)
 
 
-def prefetched(loader: Loader, first: int) -> tf.data.Iterator:
-    """Return an iterator over `loader.load(first)`, `loader.load(first + 1)` and so on."""
+def prefetched(loader: Loader, numbers: range) -> tf.data.Dataset:
+    """Return `loader.load(number)` for each number. One stack ahead is enough, as it holds many steps' work."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     options.threading.private_threadpool_size = 1  # the step keeps all of TensorFlow's own threads
-    return iter(tf.data.Dataset.range(first, 2**62).map(loader.op()).prefetch(PREFETCH).with_options(options))
+    return tf.data.Dataset.range(numbers.start, numbers.stop).map(loader.op()).prefetch(1).with_options(options)
 
 
 def safe_dataset(
@@ -93,7 +91,7 @@ def safe_dataset(
     def batch(lap: tf.Tensor, index: tf.Tensor) -> Any:
         return nests.unflatten(layout.tree, layout.fill(weak_table.assemble(gather(lap, index), layout.rows)))
 
-    dataset = indices.apply(tf.data.experimental.assert_cardinality(batches)).map(batch).prefetch(PREFETCH)
+    dataset = indices.apply(tf.data.experimental.assert_cardinality(batches)).map(batch).prefetch(2)
     dataset.safetrain_loader = loader  # the one strong reference: derived data sets and iterators hold this one
     return dataset
 

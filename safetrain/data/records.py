@@ -41,7 +41,7 @@ def _check_file(path: str, most_records: int) -> int:
             if position > size:
                 raise ValueError(
                     f"{path} is truncated, or is no TFRecord file: it ends inside record {records + 1:,}. Copy or "
-                    "write it again, closing the TFRecordWriter; or keep the whole records with dataset.ignore_errors()."
+                    "write it again, closing the TFRecordWriter; or keep what is whole with dataset.ignore_errors()."
                 )
             records += 1
     return records

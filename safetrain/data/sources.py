@@ -98,7 +98,9 @@ def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> 
         table = table.first(cap * batch_size)
     if how.drop_remainder:
         require_a_full_batch(table, batch_size)
-    source = ArraySource(table, batch_size, how.shuffle, how.seed, how.drop_remainder)
+    source = ArraySource(
+        table, batch_size, how.shuffle, how.seed, drop_remainder=how.drop_remainder, run_on=how.training
+    )
     if how.buckets and any(column.form.ragged_rank for column in table.columns):
         return PaddedSource(source, Prepare(Batch.of, Padder(how.buckets)))
     return source

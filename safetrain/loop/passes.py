@@ -38,6 +38,7 @@ def run_blocks(
         if (first := feed.step - chunk.steps) % stride == 0:
             hooks.begin(first)
         logs = run(chunk) if run else as_floats(runner.run(chunk))
+        del chunk  # so that its memory serves the next
         shared = dict(logs)
         if feed.step % stride == 0:
             hooks.end(feed.step - 1, shared)

@@ -17,7 +17,8 @@ from safetrain.data.layout import Fixed, Form, Layout
 from safetrain.errors import RetraceError
 from safetrain.state.reach import PLAIN, Reach
 from safetrain.steps.freezing import trace_twice
-from safetrain.steps.numbers import Numbers
+from safetrain.steps.inlining import inlined
+from safetrain.steps.numbers import Numbers, repeats_a_list
 from safetrain.steps.planner import Planner
 from safetrain.steps.programs import Program
 from safetrain.steps.protocol import Options
@@ -91,8 +92,9 @@ class Calls:
         places = self._numbers.newly_varying(numbers) if numbers else []
         *hopeful, last = self._numbers.attempts(numbers, places) if places else [{}]
         for way in hopeful:
+            counts = any(dtype is not None and isinstance(numbers[place], int) for place, dtype in way.items())
             try:
-                trace, chunk = self._find(function, leaves, tree, {**self._numbers.dtypes, **way})
+                trace, chunk = self._find(function, leaves, tree, {**self._numbers.dtypes, **way}, counts)
             except RetraceError:
                 raise
             except Exception:  # the body can't be traced with these as tensors
@@ -124,8 +126,14 @@ class Calls:
         return leaves, nests.Branch(dict, (*arguments, None), (*children, None)), numbers
 
     def _find(
-        self, function: Callable[..., Any], leaves: dict[Any, Any], tree: nests.Tree, dtypes: dict[Any, Any]
+        self,
+        function: Callable[..., Any],
+        leaves: dict[Any, Any],
+        tree: nests.Tree,
+        dtypes: dict[Any, Any],
+        counts: bool = False,
     ) -> tuple[Trace, Chunk]:
+        """Return the trace for these arguments. With `counts`, an int among them is being tried as a tensor."""
         values = [
             tf.constant(value, dtypes[place])
             if type(value) in (int, float) and dtypes.get(place) is not None
@@ -154,7 +162,9 @@ class Calls:
             surroundings.reach = present
         layout = Layout(tree, (*described, Fixed(_Surroundings, surroundings)))
         trace = self.traces.get(
-            self._declared(layout, leaves), lambda signature: self._trace(function, signature, reach), _leaf_names
+            self._declared(layout, leaves),
+            lambda signature: self._trace(function, signature, reach, counts),
+            _leaf_names,
         )
         self._latest[key], self._surroundings[surroundings] = surroundings, None
         return trace, Chunk(layout, [value for value in values if isinstance(value, _TENSORS)])
@@ -170,16 +180,22 @@ class Calls:
                 described[position] = leaf._replace(shape=tuple(specs[index].shape))
         return layout._replace(leaves=tuple(described))
 
-    def _trace(self, function: Callable[..., Any], signature: Layout, reach: Callable[[], Reach]) -> Trace:
+    def _trace(
+        self, function: Callable[..., Any], signature: Layout, reach: Callable[[], Reach], counts: bool
+    ) -> Trace:
         def body(arguments: dict[Any, Any]) -> Any:
             del arguments[None]
             bound = inspect.BoundArguments(self._settings.signature, nests.map_leaves(_unwrapped, arguments))
             return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
 
         def make() -> Trace:
-            return Trace(body, signature, self._planner.jit, differentiable=True)
+            owners = [getattr(function, "__self__", None), *reach().owners.values()]
+            with inlined(owners, compiled_too=self._planner.jit.forced):
+                return Trace(body, signature, self._planner.jit, differentiable=True)
 
         trace = trace_twice(self._name, _WAY_OUT, make, reach)
+        if counts and repeats_a_list(trace.function.graph):
+            raise TypeError("A list can only be repeated by a Python int.")
         hidden: Any = signature.leaves[-1]
         hidden.value.reach = reach()  # the first trace may have built things
         return trace

@@ -16,6 +16,9 @@ from safetrain.errors import TraceError
 from safetrain.state.reach import Reach
 from safetrain.steps.tracing import Trace
 
+_HOLD_IN_A_VARIABLE = "Hold it in a tf.Variable and update it with assign_add"
+_DRAW_IN_THE_GRAPH = "Draw with keras.random or a tf.random.Generator"
+_CREATE_OUTSIDE = "Create its layers, metrics and variables outside the step"
 _NEEDS_A_VALUE = re.compile(r"SymbolicTensor|[sS]ymbolic|eager execution|Graph execution")
 
 
@@ -38,6 +41,8 @@ def trace_twice(name: str, way_out: str, make: Callable[[], Trace], reach: Calla
     draws = _states(before)
     try:
         second = make()
+        if any(map(tf.is_symbolic_tensor, second.function.captured_inputs)):
+            raise frozen("keeps a tensor from one call to the next", _HOLD_IN_A_VARIABLE)
     except Exception as error:  # the first run has left its own tensors in the user's variables
         if changed := before.difference(untouched):
             raise frozen(f"changes the Python value `{changed[0]}`", _HOLD_IN_A_VARIABLE) from error
@@ -49,7 +54,7 @@ def trace_twice(name: str, way_out: str, make: Callable[[], Trace], reach: Calla
     if drawn := [source for source, state in _states(before).items() if state != draws[source]]:
         raise frozen(f"draws random numbers from `{drawn[0]}`", _DRAW_IN_THE_GRAPH)
     if {id(variable) for variable in second.variables} - {id(variable) for variable in first.variables}:
-        raise frozen("makes new variables on every call", "Create its layers, metrics and variables outside the step")
+        raise frozen("makes new variables on every call", _CREATE_OUTSIDE)
     if differing := _constants(second.function.graph) - _constants(first.function.graph):
         raise frozen(
             f"uses a Python value that differs from call to call (near `{next(iter(differing))[0]}`), "
@@ -59,16 +64,14 @@ def trace_twice(name: str, way_out: str, make: Callable[[], Trace], reach: Calla
     return second
 
 
-_HOLD_IN_A_VARIABLE = "Hold it in a tf.Variable and update it with assign_add"
-_DRAW_IN_THE_GRAPH = "Draw with keras.random or a tf.random.Generator"
-
-
 @contextlib.contextmanager
 def explained(name: str, way_out: str) -> Iterator[None]:
     """Turn the many errors that mean "this needs a tensor's value" into one."""
     try:
         yield
     except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
+        if "singleton tf.Variables" in str(error):
+            raise TraceError(f"`{name}` makes new variables on every call. {_CREATE_OUTSIDE}; or {way_out}.") from error
         if not _NEEDS_A_VALUE.search(str(error)):
             raise
         raise TraceError(

@@ -13,6 +13,7 @@ from safetrain.data.layout import Layout
 from safetrain.state.reach import Reach
 from safetrain.state.variables import raw, variables_of
 from safetrain.steps.freezing import explained, trace_twice
+from safetrain.steps.inlining import inlined
 from safetrain.steps.protocol import Logs, Options, Step, as_floats
 from safetrain.steps.tracing import Jit, Trace
 
@@ -47,7 +48,7 @@ class FunctionStep(Step):
         eager = tf.executing_eagerly()
         returned = self._loggable((self.function if eager else graphs.with_autograph(self.function))(*values))
         if not eager:
-            self._find_parts({id(variable) for variable in tf.compat.v1.get_default_graph().variables})
+            self._find_parts(graphs.captured_handles(tf.compat.v1.get_default_graph()))
         elif not self._checked:  # the first step has built what it needs
             self._find_parts(None)
             self._checked = True
@@ -59,11 +60,15 @@ class FunctionStep(Step):
         return {**self._averages({name: value for name, value in returned.items() if name not in logs}, batch), **logs}
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
+        def make() -> Trace:
+            with inlined(self.reach().owners.values(), compiled_too=jit.forced):
+                return Trace(self, layout, jit)
+
         if self._checked:
             with explained(self.name, _WAY_OUT):
-                trace = Trace(self, layout, jit)
+                trace = make()
         else:
-            trace = trace_twice(self.name, _WAY_OUT, lambda: Trace(self, layout, jit), self.reach)
+            trace = trace_twice(self.name, _WAY_OUT, make, self.reach)
         self._checked, self._reach = True, self.reach()
         return trace
 
@@ -171,7 +176,7 @@ class FunctionStep(Step):
 
         def is_own(part: Any) -> bool:
             if captured is not None:
-                return any(id(raw(variable)) in captured for variable in variables_of(part))
+                return any(graphs.is_among(raw(variable), captured) for variable in variables_of(part))
             is_updated = isinstance(part, keras.Metric) and any(keras.ops.any(each != 0) for each in variables_of(part))
             return is_updated or any(part is owner for owner in named)
 

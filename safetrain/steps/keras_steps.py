@@ -6,9 +6,11 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import graphs, models
+from safetrain.data.layout import Layout
+from safetrain.steps.inlining import inlined, traced_method
 from safetrain.steps.protocol import Logs, Options, Step
-from safetrain.steps.tracing import Jit
+from safetrain.steps.tracing import Jit, Trace
 
 
 class KerasStep(Step):
@@ -18,6 +20,10 @@ class KerasStep(Step):
 
     def __call__(self, batch: Any) -> Any:
         return self._model.distribute_strategy.run(getattr(self._model, self.name), args=(batch,))
+
+    def trace(self, layout: Layout, jit: Jit) -> Trace:
+        with inlined([self._model], compiled_too=jit.forced, always=self.name):
+            return Trace(self, layout, jit)
 
     def version(self, *, mid_run: bool) -> Any:
         model = self._model
@@ -59,6 +65,8 @@ class KerasStep(Step):
             return jit, reason
         if self._model.jit_compile:
             return Jit.LIKE_KERAS, "the model has jit_compile=True"
+        if (function := traced_method(self._model, self.name)) and graphs.asks_for_xla(function):
+            return Jit.LIKE_KERAS, f"the model's {self.name} has jit_compile=True"
         if refusing := [layer.name for layer in models.all_layers(self._model) if not layer.supports_jit]:
             return Jit.OFF, f"the layer {refusing[0]} doesn't support XLA"
         # With a GPU, Keras turns jit_compile on unless it was told not to.

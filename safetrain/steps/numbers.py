@@ -7,6 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from safetrain._private import graphs
+
 _MOST_ATTEMPTS = 25
 
 
@@ -37,6 +39,19 @@ class Numbers:
         ways = sorted(itertools.islice(itertools.product(*ladders), 256), key=lambda way: sum(d is None for d in way))
         for way in dict.fromkeys([*ways[:_MOST_ATTEMPTS], (None,) * len(places)]):
             yield dict(zip(places, way, strict=True))
+
+
+def repeats_a_list(graph: tf.Graph) -> bool:
+    """`[x] * n` traces without error when n is a tensor, but then multiplies x rather than repeating it."""
+    return any(
+        op.type == "Mul"
+        and operand.op.name in (f"{op.name}/x", f"{op.name}/y")
+        and operand.shape.rank
+        and other.shape.rank == 0
+        for op in graphs.all_ops(graph)
+        if len(op.inputs) == 2
+        for operand, other in (op.inputs, op.inputs[::-1])
+    )
 
 
 def _fits(value: Any, dtype: tf.DType | None) -> bool:

@@ -94,7 +94,11 @@ class Planner:
         return True
 
     def _choose_xla(self) -> None:
-        self.decision = Decision(True, "the step is made of small ops and the run is long", self.decision.rows)
+        self.decision = Decision(
+            True,
+            "the step is made of many small ops, and the run is long enough to repay compiling",
+            self.decision.rows,
+        )
 
 
 def _warn(what: str, cure: str) -> None:

@@ -47,8 +47,8 @@ class Step(abc.ABC):
     def in_order(self, logs: Logs) -> Any:
         """Return logs as a list, or a lone value as a float."""
 
-    def trace(self, layout: Layout, jit: Jit) -> Trace:
-        return Trace(self, layout, jit)
+    @abc.abstractmethod
+    def trace(self, layout: Layout, jit: Jit) -> Trace: ...
 
     def leaf_names(self, layout: Layout) -> list[str]:
         return nests.leaf_names(layout.tree, "data")

@@ -37,11 +37,14 @@ _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv", "MaxPool", "AvgPool")
 _LOOPS = ("While", "StatelessWhile")
 _GUESSED_TRIPS = 10
 
-# XLA saves the executor's cost for each op, but its CPU kernels are slower than TensorFlow's on large tensors.
-# docs/benchmarks.md has the measurements behind these figures.
-_MOST_WORK_AN_OP = 40_000
+# XLA saves the executor's cost for each op, and fuses elementwise ops; its CPU matrix products are no faster, and on
+# some processors slower. Costs are in elements written. `benchmarks/speed.py --plans` shows how well the rule does.
+_COST_OF_AN_OP = 1_200
+_COST_OF_COMPILING_AN_OP = 7_000_000
 _MULTIPLIES_AN_ELEMENT = 16
-_CALLS_TO_REPAY_AN_OP = 2_000
+_MOST_PRODUCTS_PER_SAVING = 3
+# A guarded block keeps a copy of the variables, to undo a step whose indices were out of range.
+_MOST_VARIABLE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,18 @@ class Verdict:
 
 def judge(graph: tf.Graph) -> Verdict:
     on_cpu = not tf.config.list_logical_devices("GPU")
-    written = executed = work = 0
+    ops = saving = products = 0
     for op, calls, place in _walk(graph, 1, "top"):
         if place != "compiled" and (obstacle := _obstacle(op, place, on_cpu)):
             return Verdict(obstacle)
-        written, executed, work = written + 1, executed + calls, work + calls * _work(op)
-    if on_cpu and work > _MOST_WORK_AN_OP * executed:
-        return Verdict("the step's time goes into large tensors, where TensorFlow's own CPU kernels are faster")
-    return Verdict(None, math.ceil(_CALLS_TO_REPAY_AN_OP * written / max(1, executed)))
+        ops += 1
+        saving += calls * (_COST_OF_AN_OP + _elements_written(op))
+        products += calls * _multiplies(op) // _MULTIPLIES_AN_ELEMENT
+    if on_cpu and products > _MOST_PRODUCTS_PER_SAVING * saving:
+        return Verdict("the step's time goes into large matrix products, which XLA doesn't speed up on a CPU")
+    if on_cpu and graphs.captured_bytes(graph) > _MOST_VARIABLE_BYTES:
+        return Verdict("XLA would need a second copy of the model's large variables")
+    return Verdict(None, math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving)))
 
 
 def _walk(graph: tf.Graph, calls: int, place: str) -> Iterator[tuple[tf.Operation, int, str]]:
@@ -74,8 +81,9 @@ def _walk(graph: tf.Graph, calls: int, place: str) -> Iterator[tuple[tf.Operatio
 
 
 def _trips(loop: tf.Operation) -> int | None:
-    most = tf.get_static_value(loop.inputs[1])
-    return int(most) if most is not None and most > 0 else None
+    limit = loop.inputs[1]
+    most = tf.get_static_value(limit.op.inputs[0] if limit.op.type == "Max" else limit)  # as Keras's RNNs give it
+    return int(most.max()) if most is not None and most.max() > 0 else None
 
 
 def _obstacle(op: tf.Operation, place: str, on_cpu: bool) -> str | None:
@@ -87,6 +95,8 @@ def _obstacle(op: tf.Operation, place: str, on_cpu: bool) -> str | None:
         return None
     if "Random" in op.type and op.type not in _SAME_UNDER_XLA:
         return f"XLA would draw other random numbers in {op.type}"
+    if op.type.endswith("PartitionedCall") and op.get_attr("f").name.startswith("__forward"):
+        return "XLA may compile anew on each step for the gradient of a nested tf.function"
     if op.type in ("Assert", "CheckNumerics", "CheckNumericsV2"):
         return "XLA would skip the step's tf.debugging checks"
     if xla_guards.can_fail(op):
@@ -113,15 +123,16 @@ def _is_constant(tensor: tf.Tensor) -> bool:
     return True
 
 
-def _work(op: tf.Operation) -> int:
-    """Estimate an op's cost, in elements written."""
-    if op.type in ("Const", "Identity", "IdentityN", "Placeholder", "ReadVariableOp", "Reshape", *_LOOPS):
+def _elements_written(op: tf.Operation) -> int:
+    shares_memory = op.type in ("Const", "Identity", "IdentityN", "Placeholder", "ReadVariableOp", "Reshape", *_LOOPS)
+    return 0 if shares_memory or _multiplies(op) else sum(map(_elements, op.outputs))
+
+
+def _multiplies(op: tf.Operation) -> int:
+    """For an m × k by k × n product, this is m × k × n."""
+    if "MatMul" not in op.type and op.type != "Einsum":
         return 0
-    written = sum(map(_elements, op.outputs))
-    if "MatMul" in op.type or op.type == "Einsum":
-        multiplies = math.isqrt(written * math.prod(map(_elements, op.inputs)))
-        return written + multiplies // _MULTIPLIES_AN_ELEMENT
-    return written
+    return math.isqrt(math.prod(map(_elements, [*op.inputs, *op.outputs])))
 
 
 def _elements(tensor: tf.Tensor) -> int:

@@ -13,4 +13,4 @@ def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def long_runs(monkeypatch):
     """Have jit="auto" treat a test's few steps as a run that repays compiling."""
-    monkeypatch.setattr(xla_rule, "_CALLS_TO_REPAY_AN_OP", 1)
+    monkeypatch.setattr(xla_rule, "_COST_OF_COMPILING_AN_OP", 1)
