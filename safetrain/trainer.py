@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import keras
@@ -13,6 +13,8 @@ from safetrain.data import nests
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder, check_buckets
 from safetrain.data.chunks import Chunk
+from safetrain.data.feed import Feed
+from safetrain.data.layout import Layout
 from safetrain.data.sources import Batching, data_of, is_shuffled_here, open_feed
 from safetrain.data.weights import ClassWeights
 from safetrain.loop import fit_arguments
@@ -138,7 +140,7 @@ class SafeTrainer:
             CheckpointError: If `checkpoint_dir` holds another run's checkpoint.
         """
         roles, runner, host = self._roles, self._roles.train("`fit`"), host_of(self.model)
-        span, show = fit_arguments.epoch_range(initial_epoch, epochs), arguments.verbosity(verbose)
+        span, team = fit_arguments.epoch_range(initial_epoch, epochs), runner.step.team
         frequency = fit_arguments.validation_frequency(validation_freq)
         data = data_of(x, y, sample_weight, for_function=runner.step.is_function)
         how = dataclasses.replace(
@@ -155,10 +157,10 @@ class SafeTrainer:
             data, held_out = fit_arguments.split_off(data, validation_split)
             validation_data, first_row = (x, y, sample_weight), held_out.rows.start
 
-        with activity.running("fit"), contextlib.ExitStack() as stack:
-            keeper = Keeper(self._keeping, self._fits_done + 1, roles, stack)
+        with activity.running("fit"), team.watching_peers(), contextlib.ExitStack() as stack:
+            keeper = Keeper(self._keeping, self._fits_done + 1, roles, team, stack)
             seed = arguments.shuffle_seed(self._seed) if how.shuffle and is_shuffled_here(data) else 0
-            seed = keeper.resuming.state["seed"] if keeper.resuming else seed
+            seed = team.exchange(keeper.resuming.state["seed"] if keeper.resuming else seed)[0]
             feeds = [stack.enter_context(open_feed(data, dataclasses.replace(how, seed=seed)))]
             validation = None
             if tester:
@@ -173,11 +175,12 @@ class SafeTrainer:
                 )
                 validation = Validation(tester, feeds[1], frequency, override)
             keeper.watch(feeds, fit_arguments.settings_of(how, span, self._seed), seed)
+            keeper.require_agreement(span)
             require_room(self._guard, sum(feed.source.nbytes for feed in feeds), self.model, runner.step.optimizers())
             hooks = callback_list(
-                callbacks, host, history=True, verbose=verbose, show=show, epochs=span.stop, steps=feeds[0].steps
+                callbacks, host, team, history=True, verbose=verbose, epochs=span.stop, steps=feeds[0].steps
             )
-            watch = Watch(self._guard, stack.enter_context(Signals(terminations=keeper.schedule is not None)))
+            watch = Watch(self._guard, stack.enter_context(Signals(terminations=keeper.schedule is not None)), team)
             Fit(host, roles, runner, feeds[0], validation, span, hooks, keeper, watch, self._note_traced).run()
             self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
         return getattr(host, "history", None)
@@ -197,15 +200,10 @@ class SafeTrainer:
         """Return the loss and the metrics, as `keras.Model.evaluate` does."""
         if kwargs:
             raise ValueError(f"Arguments not recognized: {sorted(kwargs)}. `evaluate` takes those of Keras's.")
-        runner, host, show = self._roles.test("`evaluate`"), host_of(self.model), arguments.verbosity(verbose)
-        how = self._batching(runner, batch_size, arguments.step_cap("steps", steps))
-        data = data_of(x, y, sample_weight, for_function=how.for_function)
-        with activity.running("evaluate"), open_feed(data, how) as feed:
-            layouts = first_layouts(feed, "x")
-            self._guard.require(feed.source.nbytes, "the batches")
-            hooks = callback_list(
-                callbacks, host, history=False, verbose=verbose, show=show, epochs=1, steps=feed.steps
-            )
+        runner, host = self._roles.test("`evaluate`"), host_of(self.model)
+        data = data_of(x, y, sample_weight, for_function=runner.step.is_function)
+        with self._one_pass("evaluate", runner, data, batch_size, steps) as (feed, layouts):
+            hooks = callback_list(callbacks, host, runner.step.team, verbose=verbose, epochs=1, steps=feed.steps)
             logs = evaluate(host, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard.check)
         return logs if return_dict else runner.step.in_order(logs)
 
@@ -218,13 +216,10 @@ class SafeTrainer:
         callbacks: Any = None,
     ) -> Any:
         """Return the model's outputs, as `keras.Model.predict` does."""
-        runner, show = self._roles.predict("predict"), arguments.verbosity(verbose)
-        how = self._batching(runner, batch_size, arguments.step_cap("steps", steps))
-        with activity.running("predict"), open_feed(data_of(x), how) as feed:
-            hooks = callback_list(
-                callbacks, self.model, history=False, verbose=verbose, show=show, epochs=1, steps=feed.steps
-            )
-            return predict(self.model, runner, feed, hooks, self._guard)
+        runner = self._roles.predict("predict")
+        with self._one_pass("predict", runner, data_of(x), batch_size, steps) as (feed, layouts):
+            hooks = callback_list(callbacks, self.model, runner.step.team, verbose=verbose, epochs=1, steps=feed.steps)
+            return predict(self.model, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard)
 
     def train_on_batch(
         self,
@@ -247,7 +242,7 @@ class SafeTrainer:
     def predict_on_batch(self, x: Any) -> Any:
         """Return the model's outputs for one batch."""
         runner = self._roles.predict("predict_on_batch")
-        return nests.map_leaves(as_result, runner.run_alone(self._one_batch((x,), cast=False)))
+        return nests.map_leaves(as_result, runner.run_alone(self._one_batch(runner, (x,))))
 
     def snapshot(self) -> Snapshot:
         """Return all tracked state as picklable arrays: weights, optimizers, seeds, metrics and `track`."""
@@ -267,11 +262,22 @@ class SafeTrainer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextlib.contextmanager
+    def _one_pass(
+        self, name: str, runner: Runner, data: Any, batch_size: Any, steps: Any
+    ) -> Iterator[tuple[Feed, list[Layout]]]:
+        how, team = self._batching(runner, batch_size, arguments.step_cap("steps", steps)), runner.step.team
+        with activity.running(name), team.watching_peers(), open_feed(data, how) as feed:
+            team.require_same({"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps})
+            self._guard.require(feed.source.nbytes, "the batches")
+            yield feed, first_layouts(feed, "x")
+
     def _batching(self, runner: Runner, batch_size: Any, steps: int | None) -> Batching:
         return Batching(
             arguments.optional_count("batch_size", batch_size),
             steps,
             buckets=self._buckets,
+            sharing=runner.step.replicas.sharing if runner.step.replicas else None,
             steps_per_execution=runner.step.steps_per_execution,
             for_function=runner.step.is_function,
         )
@@ -280,16 +286,19 @@ class SafeTrainer:
         batch: Any = (x, y, sample_weight)
         if runner.step.is_function:
             batch = x if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(*batch)
-        chunk = self._one_batch(batch, cast=runner.step.is_function)
+        chunk = self._one_batch(runner, batch)
         runner.step.reset_metrics()
-        logs = as_floats(runner.run_alone(chunk))
+        logs = runner.step.team.total(as_floats(runner.run_alone(chunk)))
+        if runner.step.replicas:
+            logs = as_floats(runner.step.final_logs(logs))
         return logs if return_dict else runner.step.in_order(logs)
 
-    def _one_batch(self, nest: Any, *, cast: bool) -> Chunk:
-        batch = Batch.of(nest, cast=cast, sequence=list)
-        if not cast:
+    def _one_batch(self, runner: Runner, nest: Any) -> Chunk:
+        batch = Batch.of(nest, cast=runner.step.is_function, sequence=list)
+        if not runner.step.is_function:
             batch.check_rows()
-        return (self._padder(batch) if self._padder else batch).alone()
+        chunk = (self._padder(batch) if self._padder else batch).alone()
+        return runner.step.replicas.sharing.chunk(chunk) if runner.step.replicas else chunk
 
     def _note_traced(self) -> None:
         if self._snapshots.in_use:

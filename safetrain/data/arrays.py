@@ -6,14 +6,17 @@ import tensorflow as tf
 from safetrain.data import pipeline
 from safetrain.data.chunks import Chunk, Source
 from safetrain.data.layout import Layout
+from safetrain.data.shares import Sharing
 from safetrain.data.table import Order, Table
 
 
 class _Cuts:
     """How laps are cut into numbered chunks: stacks of full batches, then the short batch alone."""
 
-    def __init__(self, table: Table, batch_size: int, order: Order, drop_remainder: bool) -> None:
-        self.table, self.order = table, order
+    def __init__(
+        self, table: Table, batch_size: int, order: Order, drop_remainder: bool, sharing: Sharing | None
+    ) -> None:
+        self.table, self.order, self.sharing = table, order, sharing
         self.full_batches, short_rows = divmod(len(table.rows), batch_size)
         self.full, self.short = table.layout(batch_size), table.layout(short_rows)
         self.capacity = self.full.capacity
@@ -31,7 +34,8 @@ class _Cuts:
 
     def load(self, number: int) -> list[np.ndarray]:
         batches = self.batches_of(number)
-        parts = self.table.gather(self.order.batches(number // self.chunks, batches.start, len(batches)))
+        rows = self.order.batches(number // self.chunks, batches.start, len(batches))
+        parts = self.table.gather(self.sharing.own_rows(rows, len(batches)) if self.sharing else rows)
         if self.is_stack(number):
             return [part.reshape(len(batches), len(part) // len(batches), *part.shape[1:]) for part in parts]
         return parts
@@ -43,14 +47,24 @@ class ArraySource(Source):
     Without, every lap is the same, and nothing is held between laps.
     """
 
+    gathers_own_share = True
+
     def __init__(
-        self, table: Table, batch_size: int, shuffle: bool | str, seed: int, *, drop_remainder: bool, run_on: bool
+        self,
+        table: Table,
+        batch_size: int,
+        shuffle: bool | str,
+        seed: int,
+        *,
+        drop_remainder: bool,
+        run_on: bool,
+        sharing: Sharing | None,
     ) -> None:
         self._run_on = run_on
         self._one_lap: tf.data.Dataset | None = None
         self.rows = len(table.rows)
         self._shuffled = shuffle is True
-        self._cuts = _Cuts(table, batch_size, Order(table.rows, batch_size, shuffle, seed), drop_remainder)
+        self._cuts = _Cuts(table, batch_size, Order(table.rows, batch_size, shuffle, seed), drop_remainder, sharing)
         self._loader = pipeline.Loader(self._cuts.load, table)
         self._iterator: tf.data.Iterator | None = None
         self._next_number = 0
@@ -79,7 +93,7 @@ class ArraySource(Source):
         if cuts.is_stack(number):
             return Chunk(cuts.full, parts, True, start, len(batches))
         layout = cuts.full if is_full else cuts.short
-        return Chunk(layout, cuts.table.assemble(parts, layout.rows))
+        return Chunk(layout, cuts.table.assemble(parts, None))
 
     def fingerprint(self) -> str:
         return self._cuts.table.fingerprint()

@@ -35,6 +35,9 @@ class Source(abc.ABC):
     rows: int | None = None
     """How many rows a lap has, if that is known."""
 
+    gathers_own_share = False
+    """Whether, among several workers, its tensors hold only this one's rows of each batch."""
+
     @property
     def batches(self) -> int | None:
         """How many batches a lap has, if that is known."""

@@ -1,9 +1,11 @@
 """Epochs out of laps: step caps, restarts, and the position that a checkpoint records."""
 
 import warnings
+from collections.abc import Callable
 
 from safetrain.data.chunks import Chunk, Source
 from safetrain.data.layout import Layout
+from safetrain.data.shares import Sharing
 from safetrain.errors import SafeTrainWarning
 
 
@@ -13,7 +15,10 @@ class Feed:
     With a cap of `steps`, one lap runs on across epochs, unless `rewind` starts each epoch on a new one.
     """
 
-    def __init__(self, source: Source, steps: int | None, *, rewind: bool, look_ahead: int = 2) -> None:
+    def __init__(
+        self, source: Source, steps: int | None, *, rewind: bool, look_ahead: int, sharing: Sharing | None
+    ) -> None:
+        self._sharing = sharing
         self.source, self.cap, self._rewind = source, steps, rewind
         self._look_ahead = min(look_ahead, steps or look_ahead)
         self.lap = self.index = 0
@@ -30,7 +35,8 @@ class Feed:
         return self.cap or self.source.batches or self.counted
 
     def layouts(self) -> list[Layout]:
-        return self.source.layouts(self._look_ahead)
+        layouts = self.source.layouts(self._look_ahead)
+        return [self._sharing.layout(layout) for layout in layouts] if self._sharing else layouts
 
     def seek(self, lap: int, index: int = 0) -> None:
         self.lap, self.index, self._rest = lap, index, None
@@ -49,19 +55,24 @@ class Feed:
         self.step, self.ran_out = step, False
         self.source.begin_epoch(self._budget)
 
-    def take(self, most: int, *, singly: bool = False) -> Chunk | None:
-        """Return up to `most` batches, or None at the epoch's end."""
+    def take(
+        self, most: int, *, singly: bool = False, agree: Callable[[Chunk | None], int] | None = None
+    ) -> Chunk | None:
+        """Return up to `most` batches, or None at the epoch's end. `agree` may lower the count to other workers'."""
         budget = self._budget
         if budget == 0:
             return None
-        chunk = self._rest or self.source.read(budget, singly=singly)
+        chunk = self._rest or self._read(singly)
         if chunk is None and self.step == 0 and self.index > 0:  # the last epoch happened to end with its lap
             self._next_lap(whole=True)
-            chunk = self.source.read(budget, singly=singly)
+            chunk = self._read(singly)
+        most = min(most, budget or most)
+        if agree:
+            most = agree(chunk.split(most)[0] if chunk else None)
         if chunk is None:
             self.ran_out = True
             return None
-        chunk, self._rest = chunk.split(min(most, budget or most))
+        chunk, self._rest = chunk.split(most)
         self.index += chunk.steps
         self.step += chunk.steps
         return chunk
@@ -92,6 +103,10 @@ class Feed:
     @property
     def _budget(self) -> int | None:
         return None if self.cap is None else self.cap - self.step
+
+    def _read(self, singly: bool) -> Chunk | None:
+        chunk = self.source.read(self._budget, singly=singly)
+        return self._sharing.chunk(chunk, is_cut=self.source.gathers_own_share) if chunk and self._sharing else chunk
 
     def _next_lap(self, whole: bool) -> None:
         if whole and self.index:

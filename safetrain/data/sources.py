@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from safetrain._private import distribution
 from safetrain.data.arrays import ArraySource
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
@@ -17,6 +18,7 @@ from safetrain.data.datasets import DatasetSource
 from safetrain.data.feed import Feed
 from safetrain.data.pipeline import require_a_full_batch
 from safetrain.data.py_datasets import PyDatasetSource
+from safetrain.data.shares import Sharing
 from safetrain.data.streams import GeneratorSource, LoaderSource, NoData, PaddedSource, Prepare
 from safetrain.data.table import Table
 from safetrain.data.weights import ClassWeights
@@ -40,6 +42,7 @@ class Batching:
     class_weight: Any = None
     buckets: list[int] | None = None
     steps_per_execution: int = 1
+    sharing: Sharing | None = None
     for_function: bool = False
     """A step function takes batches of any structure, with NumPy floats as `floatx`."""
 
@@ -87,7 +90,8 @@ def open_feed(data: Any, how: Batching) -> Feed:
     source = (
         NoData() if data is None else _arrays(data, how, steps, cap) if isinstance(data, Table) else _stream(data, how)
     )
-    return Feed(source, cap, rewind=not how.training, look_ahead=_LOOK_AHEAD_TO_PAD if how.buckets else _LOOK_AHEAD)
+    look_ahead = _LOOK_AHEAD_TO_PAD if how.buckets else _LOOK_AHEAD
+    return Feed(source, cap, rewind=not how.training, look_ahead=look_ahead, sharing=how.sharing)
 
 
 def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> Source:
@@ -98,16 +102,23 @@ def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> 
         table = table.first(cap * batch_size)
     if how.drop_remainder:
         require_a_full_batch(table, batch_size)
+    padded = how.buckets and any(column.form.ragged_rank for column in table.columns)
     source = ArraySource(
-        table, batch_size, how.shuffle, how.seed, drop_remainder=how.drop_remainder, run_on=how.training
+        table,
+        batch_size,
+        how.shuffle,
+        how.seed,
+        drop_remainder=how.drop_remainder,
+        run_on=how.training,
+        sharing=None if padded else how.sharing,
     )
-    if how.buckets and any(column.form.ragged_rank for column in table.columns):
-        return PaddedSource(source, Prepare(Batch.of, Padder(how.buckets)))
-    return source
+    return PaddedSource(source, Prepare(Batch.of, Padder(how.buckets))) if how.buckets and padded else source
 
 
 def _stream(data: Any, how: Batching) -> Source:
     kind = stream_kind(data)
+    if isinstance(data, tf.distribute.DistributedDataset):
+        data = _undistributed(data)
     if how.drop_remainder:
         raise ValueError(f"`drop_remainder` applies to arrays, and a {kind} is already batched. Drop it there.")
     if how.class_weight is not None and kind in ("generator", "data loader"):
@@ -124,6 +135,15 @@ def _stream(data: Any, how: Batching) -> Source:
     if kind == "tf.data.Dataset":
         return DatasetSource(data, prepare)
     return GeneratorSource(data, prepare) if kind == "generator" else LoaderSource(data, prepare)
+
+
+def _undistributed(data: tf.distribute.DistributedDataset) -> tf.data.Dataset:
+    if (original := distribution.original_dataset(data)) is None:
+        raise ValueError(
+            "A data set from `distribute_datasets_from_function` has lost its global batches, which SafeTrainer shares "
+            "out itself. Pass a plain tf.data.Dataset, batched by the global batch size."
+        )
+    return original
 
 
 def _converter(kind: str | None, how: Batching) -> Callable[[Any], Batch]:

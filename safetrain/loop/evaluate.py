@@ -27,7 +27,7 @@ def evaluate(
     runner.step.reset_metrics()
     feed.begin_epoch()
     logs: Logs = {}
-    for logs in run_blocks(feed, runner, BatchHooks(callbacks, "test"), stopped=lambda: model.stop_evaluating):  # noqa: B007
+    for logs, _ in run_blocks(feed, runner, BatchHooks(callbacks, "test"), stopped=lambda: model.stop_evaluating):  # noqa: B007
         if halt():
             break
     feed.end_epoch()

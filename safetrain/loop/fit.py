@@ -44,6 +44,7 @@ class Fit:
     def __post_init__(self) -> None:
         self._position = Position(self.epochs.start)
         self._prepared = False
+        self._team = self.runner.step.team
 
     def run(self) -> None:
         self.feed.seek(self.epochs.start)
@@ -71,7 +72,8 @@ class Fit:
             self._resume(resuming.state)
             ended = self._position.step is None and (self._position.stopped or self._position.epoch >= self.epochs.stop)
             news = "this fit has already finished, so its result is restored" if ended else f"resuming {self._position}"
-            tell(f"{news}, from {resuming.path}")
+            if self._team.is_chief:
+                tell(f"{news}, from {resuming.path}")
         elif (epoch := models.restored_epoch(self.model)) and epoch != self.epochs.start:
             self._position.epoch = epoch
             self.feed.seek(epoch)
@@ -100,7 +102,7 @@ class Fit:
         self.callbacks.on_epoch_end(position.epoch, logs)
 
         self._position = Position(
-            position.epoch + 1, None, position.steps, bool(self.model.stop_training), as_floats(logs)
+            position.epoch + 1, None, position.steps, self._team.any(self.model.stop_training), as_floats(logs)
         )
         self._note_feeds()
         is_last = self._position.stopped or self._position.epoch == self.epochs.stop
@@ -117,7 +119,7 @@ class Fit:
         self.runner.watcher = hooks.watcher_name
         before = position.steps - self.feed.step
         total = self.feed.steps and before + self.feed.steps * (self.epochs.stop - position.epoch)
-        for logs in run_blocks(
+        for logs, stopping in run_blocks(
             self.feed,
             self.runner,
             hooks,
@@ -125,11 +127,11 @@ class Fit:
             bound=lambda: schedule.steps_left(position.steps) if schedule else None,
         ):
             position.step, position.steps, position.logs = self.feed.step, before + self.feed.step, logs
-            position.stopped = bool(self.model.stop_training)
+            position.stopped = self.model.stop_training = stopping
             if self.watch.must_stop():
                 self._note_feeds()
                 self._stop()
-            if schedule and schedule.due_after_block(position.steps):
+            if schedule and not schedule.due_after_epoch and self._team.any(schedule.due_after_block(position.steps)):
                 self._note_feeds()
                 self._save()
             self.watch.forecast(position.steps, total)

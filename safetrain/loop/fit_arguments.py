@@ -58,6 +58,7 @@ def validation_batching(training: Batching, batch_size: Any, steps: Any, *, for_
         arguments.optional_count("validation_batch_size", batch_size) or training.batch_size,
         arguments.step_cap("validation_steps", steps),
         buckets=training.buckets,
+        sharing=training.sharing,
         steps_per_execution=training.steps_per_execution,
         for_function=for_function,
     )

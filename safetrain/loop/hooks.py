@@ -4,10 +4,21 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import keras
-from keras.callbacks import BackupAndRestore, Callback, CallbackList, ModelCheckpoint, ProgbarLogger, TensorBoard
+from keras.callbacks import (
+    BackupAndRestore,
+    Callback,
+    CallbackList,
+    CSVLogger,
+    ModelCheckpoint,
+    ProgbarLogger,
+    RemoteMonitor,
+    TensorBoard,
+)
 
+from safetrain import arguments
 from safetrain._private import models
 from safetrain.loop.progress import ProgressBar
+from safetrain.steps.team import Team
 
 Phase = Literal["train", "test", "predict"]
 
@@ -16,19 +27,24 @@ def _saves_by_epoch(callback: Any) -> bool:
     return callback.save_freq == "epoch"
 
 
+_ORBAX = getattr(keras.callbacks, "OrbaxCheckpoint", ModelCheckpoint)  # not in every Keras
 # Built-in callbacks define batch hooks even when, by these tests, they act only once an epoch.
 _IDLE: dict[type, Callable[[Any], bool]] = {
     Callback: lambda _: True,
     ModelCheckpoint: _saves_by_epoch,
     BackupAndRestore: _saves_by_epoch,
-    getattr(keras.callbacks, "OrbaxCheckpoint", ModelCheckpoint): _saves_by_epoch,
+    _ORBAX: _saves_by_epoch,
     TensorBoard: lambda board: board.update_freq == "epoch" and not models.is_profiling(board),
 }
+_WRITERS = (ModelCheckpoint, _ORBAX, TensorBoard, CSVLogger, RemoteMonitor, ProgbarLogger)
 _BARS = (ProgressBar, ProgbarLogger)
 
 
-def callback_list(callbacks: Any, model: Any, *, history: bool, verbose: Any, show: int, **params: Any) -> CallbackList:
+def callback_list(
+    callbacks: Any, model: Any, team: Team, *, history: bool = False, verbose: Any, **params: Any
+) -> CallbackList:
     """Return the user's callbacks, followed by a History and a bar unless they brought their own."""
+    show = arguments.verbosity(verbose) * team.is_chief
     if isinstance(callbacks, CallbackList):
         return callbacks
     listed = keras.tree.flatten(callbacks) if callbacks else []
@@ -39,6 +55,9 @@ def callback_list(callbacks: Any, model: Any, *, history: bool, verbose: Any, sh
             f"`callbacks` must hold keras.callbacks.Callback objects, but holds {strangers[0]!r}. "
             "Create the callback, as in EarlyStopping(), or wrap a function in a LambdaCallback."
         )
+    if team.workers > 1 and any(isinstance(callback, BackupAndRestore) for callback in listed):
+        raise ValueError("BackupAndRestore can't be shared by several workers. Pass `checkpoint_dir` to SafeTrainer.")
+    listed = [callback for callback in listed if team.is_chief or not isinstance(callback, _WRITERS)]
     if history and not any(isinstance(callback, keras.callbacks.History) for callback in listed):
         listed.append(keras.callbacks.History())
     if show and not any(isinstance(callback, ProgbarLogger) for callback in listed):

@@ -31,9 +31,9 @@ def describe_model(tracked: Tracked, compiled_loss: Any) -> dict[str, Any]:
 def initial_rates(optimizers: Sequence[keras.Optimizer]) -> dict[str, float]:
     """Callbacks change a learning rate, so only that of an optimizer that has never stepped says which run this is."""
     return {
-        f"optimizer {number}'s first learning rate": float(optimizer.learning_rate)
+        f"optimizer {number}'s first learning rate": float(keras.ops.convert_to_numpy(optimizer.learning_rate))
         for number, optimizer in enumerate(optimizers, 1)
-        if not int(optimizer.iterations)
+        if not keras.ops.convert_to_numpy(optimizer.iterations)
     }
 
 

@@ -17,13 +17,14 @@ from safetrain.data.feed import Feed
 from safetrain.errors import CheckpointError, SafeTrainWarning
 from safetrain.loop import callback_state, identity
 from safetrain.loop.schedule import Schedule
-from safetrain.memory import report_progress
+from safetrain.memory import report_progress, request_restart
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
 from safetrain.state.locks import DirectoryLock
 from safetrain.state.store import Store
 from safetrain.steps.roles import Roles
 from safetrain.steps.runner import Runner
+from safetrain.steps.team import Team
 
 
 @dataclass
@@ -57,15 +58,16 @@ class Keeping:
 class Keeper:
     """Belongs to the `number`th fit of a trainer. Without a directory it writes only in an emergency."""
 
-    def __init__(self, keeping: Keeping, number: int, roles: Roles, stack: contextlib.ExitStack) -> None:
-        self._series, self._roles = f"fit{number}", roles
+    def __init__(self, keeping: Keeping, number: int, roles: Roles, team: Team, stack: contextlib.ExitStack) -> None:
+        self._series, self._roles, self._team = f"fit{number}", roles, team
         self.schedule = dataclasses.replace(keeping.schedule) if keeping.directory else None
         self._store: Store | None = None
         self.found: Archive | None = None
         self._feeds: Sequence[Feed] = ()
         self._settings: dict[str, Any] = {}
         if keeping.directory:
-            stack.callback(DirectoryLock.acquire(keeping.directory, shared_here=False).release)
+            if team.is_chief:
+                stack.callback(DirectoryLock.acquire(keeping.directory, shared_here=False).release)
             self._store = Store(keeping.directory, self._series)
             self.found = self._store.latest(needed=keeping.resume)
         self.resuming = self.found if keeping.resume else None
@@ -76,6 +78,18 @@ class Keeper:
         self._feeds, self._seed = feeds, seed
         optimizers = list(self._roles.tracked().optimizers.values()) if self._store else []
         self._settings = {**settings, **identity.initial_rates(optimizers)}
+
+    def require_agreement(self, epochs: range) -> None:
+        """Among several workers, refuse a run that isn't the same on all."""
+        if self._team.workers > 1:
+            schedule = self.schedule and (self.schedule.steps, self.schedule.seconds)
+            own = {
+                "epochs": epochs.stop,
+                "checkpoint schedule": schedule,
+                "checkpoint": self.resuming and self.resuming.path.name,
+            }
+            self._team.require_same({**self._data_and_settings, **own})
+            request_restart("one of the run's workers has stopped")  # the others will wait for this one to be back
 
     def check_settings(self) -> None:
         """Refuse the checkpoint that was found if its data or settings are another run's."""
@@ -106,6 +120,19 @@ class Keeper:
             warnings.warn(f"This fit can be resumed, but not exactly: {reason}.", SafeTrainWarning, stacklevel=2)
 
     def save(self, position: Position, runners: Sequence[Runner], callbacks: Sequence[Any]) -> Path:
+        """Have the chief write a checkpoint, and return once it has."""
+        path = None
+        if self._team.is_chief:
+            path = self._write(position, runners, callbacks)
+        else:
+            checkpoints.read_along(self._roles.tracked())
+        path = Path(self._team.exchange(str(path))[0])
+        if self.schedule:
+            self.schedule.saved()
+            report_progress(f"{path.parent}: {self._series} {position}")
+        return path
+
+    def _write(self, position: Position, runners: Sequence[Runner], callbacks: Sequence[Any]) -> Path:
         store = self._store or Store(_emergency_directory(), self._series)
         state = {
             "identity": self.resuming.state["identity"]
@@ -118,9 +145,6 @@ class Keeper:
         }
         path = checkpoints.save(store, self._roles.tracked(), state, alone=self._replaces)
         self._replaces = False
-        if self.schedule:
-            self.schedule.saved()
-            report_progress(f"{store.directory}: {self._series} {position}")
         return path
 
     @functools.cached_property

@@ -19,8 +19,10 @@ def run_blocks(
     stopped: Callable[[], bool],
     run: Callable[[Chunk], Logs] | None = None,
     bound: Callable[[], int | None] = lambda: None,
-) -> Iterator[Logs]:
-    """Yield the logs after each block, when the state is whole. A block ends wherever a hook would look.
+) -> Iterator[tuple[Logs, bool]]:
+    """After each block, when the state is whole, yield the logs and whether a callback has asked to stop.
+
+    A block ends wherever a hook would look.
 
     Args:
         stopped: Tells whether a callback has asked to stop.
@@ -28,23 +30,26 @@ def run_blocks(
         bound: Returns the most steps that the next block may hold.
     """
     watched, stride = bool(hooks.watchers), runner.step.steps_per_execution
+    team = runner.step.team
+    agree = team.steps_to_run if team.workers > 1 else None
     logs: Logs = {}
+    stopping = stopped()  # as in Keras, a stop that was asked for before the epoch still lets one execution run
     while True:
-        # As in Keras, a stop that was asked for before the epoch still lets one execution run.
-        to_hook = stride - feed.step % stride if watched or stopped() else STACK_BATCHES
-        chunk = feed.take(min(runner.pace, to_hook, bound() or to_hook), singly=watched and stride == 1)
+        to_hook = stride - feed.step % stride if watched or stopping else STACK_BATCHES
+        chunk = feed.take(min(runner.pace, to_hook, bound() or to_hook), singly=watched and stride == 1, agree=agree)
         if chunk is None:
             break
         if (first := feed.step - chunk.steps) % stride == 0:
             hooks.begin(first)
-        logs = run(chunk) if run else as_floats(runner.run(chunk))
+        logs = run(chunk) if run else team.total(as_floats(runner.run(chunk)))
         del chunk  # so that its memory serves the next
         shared = dict(logs)
         if feed.step % stride == 0:
             hooks.end(feed.step - 1, shared)
         hooks.show(feed.step - 1, shared)
-        yield logs
-        if feed.step % stride == 0 and stopped():
+        stopping = team.any(stopped())
+        yield logs, stopping
+        if stopping and feed.step % stride == 0:
             return
     if feed.step % stride:
         hooks.end(feed.step - feed.step % stride + stride - 1, dict(logs))

@@ -1,5 +1,6 @@
 """Prediction into one output that is allocated once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
 from safetrain.loop.hooks import BatchHooks
-from safetrain.loop.passes import first_layouts, run_blocks
+from safetrain.loop.passes import run_blocks
 from safetrain.memory import MemoryGuard
 from safetrain.steps.protocol import Logs
 from safetrain.steps.runner import Runner
@@ -87,11 +88,12 @@ class _Prediction:
         return self._feed.source.batches and (self._feed.steps or 0) * len(batch) // steps
 
 
-def predict(model: Any, runner: Runner, feed: Feed, callbacks: CallbackList, guard: MemoryGuard) -> Any:
-    layouts = first_layouts(feed, "x")
+def predict(
+    model: Any, runner: Runner, feed: Feed, callbacks: CallbackList, prepare: Callable[[], None], guard: MemoryGuard
+) -> Any:
     model.stop_predicting = False
     callbacks.on_predict_begin()
-    runner.prepare(layouts, feed.steps)
+    prepare()
     hooks = BatchHooks(callbacks, "predict")
     prediction = _Prediction(runner, feed, guard, watched=bool(hooks.watchers))
     feed.begin_epoch()

@@ -1,5 +1,6 @@
 """What can stop a fit from outside, asked between blocks: a signal, or the memory limit."""
 
+import signal
 import time
 import warnings
 from collections.abc import Sequence
@@ -13,13 +14,15 @@ from safetrain.leaks import Baseline
 from safetrain.loop.signals import Signals
 from safetrain.memory import MemoryGuard
 from safetrain.state.variables import nbytes
+from safetrain.steps.team import Team
 
 _SECONDS_BETWEEN_FORECASTS = 2.0
 _WORTH_ESTIMATING = 16 << 20
 
 
 class Watch:
-    def __init__(self, guard: MemoryGuard, signals: Signals) -> None:
+    def __init__(self, guard: MemoryGuard, signals: Signals, team: Team) -> None:
+        self._team = team
         self._baseline = Baseline()
         self.guard, self.signals = guard._explain_with(self._baseline.likely_cause), signals
         self.out_of_memory: MemoryLimitError | None = None
@@ -32,7 +35,14 @@ class Watch:
                 self.guard.check()
             except MemoryLimitError as error:
                 self.out_of_memory = error.with_traceback(None)
-        return bool(self.out_of_memory or self.signals.received)
+        # A signal may come at any moment, so only what all workers have been told counts.
+        reasons = self._team.exchange([self.out_of_memory and str(self.out_of_memory), self.signals.received])
+        for worker, (memory, number) in enumerate(reasons):
+            if memory and not self.out_of_memory:
+                self.out_of_memory = MemoryLimitError(f"Worker {worker} has reached its limit. {memory}")
+            if number and not self.signals.received:
+                self.signals.received = signal.Signals(number)
+        return any(any(reason) for reason in reasons)
 
     def forecast(self, done: int, total: int | None) -> None:
         """Warn once if steady growth will reach the limit before the run's last step."""

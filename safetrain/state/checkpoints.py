@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from safetrain import arguments
 from safetrain.errors import CheckpointError
 from safetrain.memory import report_progress
@@ -12,7 +14,7 @@ from safetrain.state.archive import Archive, check_storable
 from safetrain.state.locks import DirectoryLock
 from safetrain.state.store import Store, writable_directory
 from safetrain.state.tracked import Tracked, check_track, get_state, set_state
-from safetrain.state.variables import describe, global_seed_state, variables_of
+from safetrain.state.variables import describe, global_seed_state, raw, variables_of, view
 
 
 def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: bool = False) -> Path:
@@ -21,6 +23,14 @@ def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: boo
         "optimized": [tracked.optimized(optimizer) for optimizer in tracked.optimizers.values()],
     }
     return store.write({**state, **own}, _groups(tracked), alone=alone)
+
+
+def read_along(tracked: Tracked) -> None:
+    """On the other workers, while the chief saves: reading a metric's variable is a collective."""
+    for group in _groups(tracked).values():
+        for variable in group:
+            if raw(variable).synchronization == tf.VariableSynchronization.ON_READ:
+                view(variable)
 
 
 def mismatch(saved: Archive, tracked: Tracked) -> str | None:

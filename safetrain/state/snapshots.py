@@ -112,8 +112,9 @@ def _keys(optimizer: keras.Optimizer) -> list[str]:
 def _optimizer_values(optimizer: keras.Optimizer, saved: dict[str, Any]) -> list[tuple[Any, np.ndarray]]:
     values = saved["values"]
     if optimizer.built and saved["of"] is None:  # not every slot starts at zero, so ask a twin
-        twin = type(optimizer).from_config(optimizer.get_config())
-        twin.build(models.optimized_variables(optimizer))
+        with models.strategy_of(optimizer).scope():
+            twin = type(optimizer).from_config(optimizer.get_config())
+            twin.build(models.optimized_variables(optimizer))
         values = {**dict(zip(_keys(twin), map(view, twin.variables), strict=True)), **values}
     if set(values) != set(_keys(optimizer)):
         raise ValueError(

@@ -14,7 +14,7 @@ from safetrain.state.reach import Reach
 from safetrain.state.variables import raw, variables_of
 from safetrain.steps.freezing import explained, trace_twice
 from safetrain.steps.inlining import inlined
-from safetrain.steps.protocol import Logs, Options, Step, as_floats
+from safetrain.steps.protocol import Logs, Options, Step
 from safetrain.steps.tracing import Jit, Trace
 
 _WAY_OUT = "pass run_eagerly=True to SafeTrainer, which is slower"
@@ -42,7 +42,7 @@ class FunctionStep(Step):
         self._generation = 0
         self._checked = False
 
-    def __call__(self, batch: Any) -> Logs:
+    def body(self, batch: Any) -> Logs:
         values = batch if type(batch) is tuple else self._spread(batch)
         self._check_arguments(len(values))
         eager = tf.executing_eagerly()
@@ -52,10 +52,7 @@ class FunctionStep(Step):
         elif not self._checked:  # the first step has built what it needs
             self._find_parts(None)
             self._checked = True
-        logs = {}
-        for metric in self._metrics:
-            result = metric.result()
-            logs.update(result if isinstance(result, dict) else {metric.name: result})
+        logs = self._metric_results()
         # A step that returns its metric's result has returned a running value, which mustn't be averaged again.
         return {**self._averages({name: value for name, value in returned.items() if name not in logs}, batch), **logs}
 
@@ -93,12 +90,16 @@ class FunctionStep(Step):
         return values[0] if len(values) == 1 else values
 
     def final_logs(self, latest: Logs) -> Logs:
-        return as_floats(latest)
+        if self.replicas is None:
+            return latest
+        # Each replica logs its own running values; read from here, a metric covers them all.
+        results = {**{name: mean.result() for name, mean in self._means.items()}, **self._metric_results()}
+        return {name: results[name] for name in latest}
 
     def leaf_names(self, layout: Layout) -> list[str]:
         children = layout.tree.children if layout.tree and layout.tree.kind is tuple else [layout.tree]
         parameters = list(inspect.signature(self.function).parameters)
-        if len(parameters) < len(children):
+        if len(parameters) < len(children) or self.replicas:
             return nests.leaf_names(layout.tree, "batch")
         return [
             name for child, root in zip(children, parameters, strict=False) for name in nests.leaf_names(child, root)
@@ -111,6 +112,13 @@ class FunctionStep(Step):
             if jit is Jit.AUTO and self._asks_for_xla
             else (jit, reason)
         )
+
+    def _metric_results(self) -> Logs:
+        logs = {}
+        for metric in self._metrics:
+            result = metric.result()
+            logs.update(result if isinstance(result, dict) else {metric.name: result})
+        return logs
 
     def _spread(self, batch: Any) -> tuple[Any, ...]:
         """A named tuple is spread like any other, unless the function takes one argument."""

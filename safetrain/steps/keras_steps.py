@@ -18,12 +18,15 @@ class KerasStep(Step):
         self._model, self.name = model, name
         self._trainable: list[bool] = []
 
-    def __call__(self, batch: Any) -> Any:
-        return self._model.distribute_strategy.run(getattr(self._model, self.name), args=(batch,))
+    def body(self, batch: Any) -> Any:
+        return getattr(self._model, self.name)(batch)
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         with inlined([self._model], compiled_too=jit.forced, always=self.name):
-            return Trace(self, layout, jit)
+            made = self.replicas and self.replicas.variables_made
+            trace = Trace(self, layout, jit)
+            # As tf.function does, leave out whatever ran only to build the model.
+            return Trace(self, layout, jit) if self.replicas and self.replicas.variables_made != made else trace
 
     def version(self, *, mid_run: bool) -> Any:
         model = self._model

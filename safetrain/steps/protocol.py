@@ -11,6 +11,8 @@ import tensorflow as tf
 from safetrain import metal
 from safetrain.data import nests
 from safetrain.data.layout import Layout
+from safetrain.steps.replicas import Replicas
+from safetrain.steps.team import Team
 from safetrain.steps.tracing import Jit, Trace
 
 Logs = dict[str, Any]
@@ -27,10 +29,23 @@ class Options:
 class Step(abc.ABC):
     name: str
     is_function = False
+    replicas: Replicas | None = None
+
+    def __call__(self, batch: Any) -> Any:
+        """Run the step on one batch, eagerly or in a trace."""
+        if self.replicas is None:
+            return self.body(batch)
+        if self.name == "predict_step":
+            return self.replicas.outputs(self.body, batch)
+        return self.replicas.logs(self.body, batch, self.metrics)
+
+    @property
+    def team(self) -> Team:
+        return self.replicas.team if self.replicas else Team()
 
     @abc.abstractmethod
-    def __call__(self, batch: Any) -> Any:
-        """Run the body on one batch, eagerly or in a trace."""
+    def body(self, batch: Any) -> Any:
+        """Run the user's code on one device's rows."""
 
     @abc.abstractmethod
     def version(self, *, mid_run: bool) -> Any:
@@ -74,6 +89,8 @@ class Step(abc.ABC):
         """Return how XLA is to be used, and the reason unless that is left to the rule."""
         if options.jit is False:
             return Jit.OFF, "jit=False"
+        if self.replicas:
+            return Jit.OFF, f"XLA can't compile a step of {type(self.replicas.strategy).__name__}"
         if metal.active():
             return Jit.OFF, "Metal has no XLA"
         return (Jit.ON, "jit=True") if options.jit is True else (Jit.AUTO, "")

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
+from safetrain._private import models
 from safetrain.state.tracked import Tracked, check_track
 from safetrain.steps.function_steps import FunctionStep
 from safetrain.steps.keras_steps import KerasStep
 from safetrain.steps.plans import Plan
 from safetrain.steps.protocol import Options, Step
+from safetrain.steps.replicas import Replicas, find_strategy
 from safetrain.steps.runner import Runner
 from safetrain.steps.tracing import collect_dropped_traces
 
@@ -29,6 +32,9 @@ class Roles:
     ) -> None:
         _check_model(model, has_function=train_step is not None or eval_step is not None)
         self.model, self.track = model, check_track(track)
+        self._scope = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+        self._replicas: Replicas | None = None
+        self._placed_for: object = None
         named = {} if model is None else {"model": model}
         functions = {"train_step": train_step, "eval_step": eval_step}
         own = {
@@ -66,6 +72,7 @@ class Roles:
     def predict(self, method: str) -> Runner:
         if self._predict is None:
             raise ValueError(f"`{method}` needs a Keras model. Pass it first: SafeTrainer(model, train_step=...).")
+        self._place(self._predict)
         return self._predict
 
     def tracked(self) -> Tracked:
@@ -92,7 +99,18 @@ class Roles:
                 f"You must call `compile()` before {method}: the model has no optimizer or loss yet. "
                 'Use model.compile("adam", loss), or pass a `train_step` to SafeTrainer.'
             )
+        self._place(runner)
         return runner
+
+    def _place(self, runner: Runner) -> None:
+        """Put a step under the strategy of its variables. Finding that takes too long to do for every batch."""
+        key = tf.distribute.get_strategy(), models.compilation(self.model)
+        if key != self._placed_for:
+            strategy = find_strategy(self.model, self.tracked(), self._scope)
+            if strategy is not (self._replicas and self._replicas.strategy):
+                self._replicas = strategy and Replicas(strategy)
+            self._placed_for = key
+        runner.step.replicas = self._replicas
 
 
 def _check_model(model: Any, *, has_function: bool) -> None:
