@@ -20,8 +20,9 @@ from safetrain.memory.sizes import MIB
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_RUNS_TO_JUDGE = 10
+_RUNS_TO_JUDGE = 20
 _RISE_TO_MENTION = MIB // 2
+_NOISE = MIB // 16
 _KERAS_RUNS = ("fit", "evaluate", "predict")
 
 
@@ -87,8 +88,8 @@ class RunScope(contextlib.ContextDecorator):
         levels = RunScope._levels.setdefault(self._site, collections.deque(maxlen=_RUNS_TO_JUDGE))
         levels.append(live_heap() or memory_usage())
         rises = sorted(after - before for before, after in itertools.pairwise(levels))
-        # Two runs may fail to rise, so that an uneven leak counts, while a few slow warm-ups don't.
-        if len(levels) < _RUNS_TO_JUDGE or rises[2] <= 0 or (rise := statistics.median(rises)) < _RISE_TO_MENTION:
+        # All runs but two must add something, so that an uneven leak counts, and a cache that fills and stops doesn't.
+        if len(levels) < _RUNS_TO_JUDGE or rises[2] < _NOISE or (rise := statistics.median(rises)) < _RISE_TO_MENTION:
             return
         RunScope._levels = None
         cause = leaks.likely_cause() or (

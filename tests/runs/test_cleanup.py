@@ -197,7 +197,7 @@ def test_run_scope_decorates_and_cleans_up_after_an_error_too(cleanups, decorate
     assert len(cleanups) == 2
 
 
-@pytest.mark.parametrize(("leaking_runs", "count"), [(30, 1), (4, 0)], ids=["steady", "warm-up"])
+@pytest.mark.parametrize(("leaking_runs", "count"), [(30, 1), (15, 0)], ids=["steady", "warm-up"])
 def test_run_scope_warns_once_when_memory_keeps_rising(cleanups, leaking_runs, count):
     kept = []
     with warnings.catch_warnings(record=True) as caught:
