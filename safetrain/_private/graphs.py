@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.distribute import distribute_utils
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import summary_ops_v2
@@ -39,12 +40,30 @@ def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
                 consumer._update_input(index, new)
 
 
+def captured_variables(function: Any) -> list[tf.Variable]:
+    """Return the variables that a concrete function uses, in the order of first use, which `.variables` isn't in.
+
+    A mirrored variable stands once, for all its copies.
+    """
+    by_handle = {}
+    for variable in function.variables:
+        whole = distribute_utils.value_container(variable)
+        by_handle.update({id(copy.handle): whole for copy in local_copies(whole)})
+    used = [by_handle[id(outer)] for outer, _ in function.graph.captures if id(outer) in by_handle]
+    return list({id(variable): variable for variable in [*used, *by_handle.values()]}.values())
+
+
+def local_copies(variable: tf.Variable) -> Sequence[tf.Variable]:
+    """Return a mirrored variable's copies on this worker, or else the variable itself."""
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
+
+
 def written_variables(function: Any) -> list[tf.Variable]:
     """Return the variables that a concrete function may assign to."""
     graph = function.graph
     read_only = {id(graph.inputs[i]) for i in auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)}
     written = {id(outer) for outer, inner in graph.captures if id(inner) not in read_only}
-    return [variable for variable in function.variables if is_among(variable, written)]
+    return [variable for variable in captured_variables(function) if is_among(variable, written)]
 
 
 def captured_handles(graph: tf.Graph) -> set[int]:
@@ -58,8 +77,7 @@ def captured_bytes(graph: tf.Graph) -> int:
 
 
 def is_among(variable: tf.Variable, handles: set[int]) -> bool:
-    copies = variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
-    return any(id(copy.handle) in handles for copy in copies)
+    return any(id(copy.handle) in handles for copy in local_copies(variable))
 
 
 def custom_gradient_name(op: tf.Operation) -> str | None:

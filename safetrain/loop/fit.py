@@ -52,9 +52,9 @@ class Fit:
         # Keras traces after the first hooks, which may still change the model. These two need the variables sooner.
         if self.keeper.found or self.runner.step.is_function:
             self._prepare()
-        if self.keeper.found:
-            self._check_checkpoint()
         with self._hosting():
+            if self.keeper.found:
+                self._check_checkpoint()
             self._begin()
             while self._position.epoch < self.epochs.stop and not (
                 self._position.stopped and self._position.step is None

@@ -101,6 +101,7 @@ class Checkpoint:
         check_objects(self._track)
         self._store = Store(writable_directory("directory", directory), "loop")
         self._lock: DirectoryLock | None = None
+        self._restored = False
 
     def save(self, step: int) -> Path:
         """Write a checkpoint, from which `restore()` will return `step`. The first call locks the directory."""
@@ -108,7 +109,8 @@ class Checkpoint:
         tracked = self._tracked()
         if self._lock is None:
             lock = DirectoryLock.acquire(self._store.directory, shared_here=True)
-            self._own_latest(tracked, needed=False)
+            if not self._restored:
+                self._own_latest(tracked, needed=False)
             self._lock = lock
         path = save(self._store, tracked, {"step": step})
         report_progress(f"{self._store.directory}: step {step}")
@@ -120,6 +122,7 @@ class Checkpoint:
         if (saved := self._own_latest(tracked, needed=True)) is None:
             return 0
         load(saved, tracked)
+        self._restored = True
         return saved.state["step"]
 
     def _tracked(self) -> Tracked:

@@ -1,14 +1,14 @@
 """The variables of whatever owns some, and their values as arrays."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import graphs, models
 
 _SMALL_OWNERS = (keras.Variable, tf.Variable, keras.random.SeedGenerator, tf.random.Generator)
 
@@ -16,11 +16,6 @@ _SMALL_OWNERS = (keras.Variable, tf.Variable, keras.random.SeedGenerator, tf.ran
 def raw(variable: Any) -> tf.Variable:
     """Return the TensorFlow variable behind a Keras one."""
     return models.backend_variable(variable) if isinstance(variable, keras.Variable) else variable
-
-
-def local_copies(variable: tf.Variable) -> Sequence[tf.Variable]:
-    """Return a mirrored variable's copies on this worker, or else the variable itself."""
-    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
 def variables_of(owner: Any) -> list[Any]:
@@ -77,7 +72,7 @@ def nbytes(variable: Any) -> int:
 
 def remember(variables: Iterable[Any]) -> Callable[[], None]:
     """Return a function that puts the present values back. TensorFlow copies one only when it is next written."""
-    values = [(copy, copy.read_value()) for variable in variables for copy in local_copies(raw(variable))]
+    values = [(copy, copy.read_value()) for variable in variables for copy in graphs.local_copies(raw(variable))]
 
     def undo() -> None:
         for variable, value in values:

@@ -170,8 +170,7 @@ class FunctionStep(Step):
         )
         for name, value in values.items():
             if name not in self._means:
-                with tf.init_scope():
-                    self._means[name] = keras.metrics.Mean(name="logged")
+                self._means[name] = keras.metrics.Mean(name="logged")
             self._means[name].update_state(value, sample_weight=rows)
         return {name: self._means[name].result() for name in values}
 

@@ -52,7 +52,7 @@ class Runner:
         self._pace = 1
         if self.eager_reason:
             return
-        self.traces.begin_run(afresh=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
+        self._begin_run(layouts[0], is_long=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
         for layout in layouts:
             self.traces.signatures.relax(layout)
         traced = self.traces.count
@@ -67,7 +67,7 @@ class Runner:
         if self.eager_reason:
             return self.run(chunk)
         traced = self.traces.count
-        self.traces.begin_run(afresh=False)
+        self._begin_run(chunk.layout, is_long=False)
         trace = self._trace(chunk.layout)
         self._note_built_layers(traced)
         return next(self._run_traced(trace, chunk, self.planner.jit.forced))[0]
@@ -127,6 +127,11 @@ class Runner:
             self.planner.forget()
             self._settings, self._version, self.eager_reason = settings, version, settings[0]
             self.planner.jit, self._jit_reason = self.step.jit(self._options)
+
+    def _begin_run(self, layout: Layout, *, is_long: bool) -> None:
+        # A new shape is more often a mistake than a varying length, and only an exact trace lets Keras name it.
+        is_early = self.traces.count < self._options.max_traces // 2
+        self.traces.begin_run(afresh=is_long or (is_early and self.traces.signatures.has_new_inner_shape(layout)))
 
     def _note_built_layers(self, earlier_count: int) -> None:
         if self.traces.count != earlier_count:

@@ -30,14 +30,15 @@ class Signatures:
     def clear(self) -> None:
         self._families.clear()
 
+    def has_new_inner_shape(self, layout: Layout) -> bool:
+        """Tell whether `layout` would open an axis other than the batch's."""
+        family = self._families.get(_without_sizes(layout))
+        return family is not None and any(axis for _, axis in _differing(layout, family.first) - family.varying)
+
     def relax(self, layout: Layout, *, fully: bool = False) -> Layout:
         """Note `layout`, and return the one to trace for it. `fully` opens every axis that has varied."""
         family = self._families.setdefault(_without_sizes(layout), _Family(layout))
-        for position, (leaf, first) in enumerate(zip(layout.leaves, family.first.leaves, strict=True)):
-            if isinstance(leaf, Form) and isinstance(first, Form):
-                family.varying |= {
-                    (position, axis) for axis, size in enumerate(leaf.shape) if size != first.shape[axis]
-                }
+        family.varying |= _differing(layout, family.first)
         sizes = tuple(form.shape[0] for form in layout.forms if form.shape)
         if sizes not in family.batch_sizes and len(family.batch_sizes) < self._batch_sizes:
             family.batch_sizes.append(sizes)
@@ -58,6 +59,16 @@ def describe_change(old: Layout, new: Layout, names: Sequence[str]) -> str:
             return after.value.describe_change(before.value)
         return f"`{name}` keeps changing: it was {before}, and is now {after}"
     return ""
+
+
+def _differing(layout: Layout, first: Layout) -> set[tuple[int, int]]:
+    return {
+        (position, axis)
+        for position, (leaf, other) in enumerate(zip(layout.leaves, first.leaves, strict=True))
+        if isinstance(leaf, Form) and isinstance(other, Form)
+        for axis, size in enumerate(leaf.shape)
+        if size != other.shape[axis]
+    }
 
 
 def _without_sizes(layout: Layout) -> Layout:

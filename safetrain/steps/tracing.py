@@ -78,7 +78,7 @@ class Trace:
         # The registry would pin the graph for good, and the optimizer alone adds an entry to each trace.
         if not differentiable:
             graphs.drop_gradients(gradients)
-        self.variables = list(self.function.variables)
+        self.variables = graphs.captured_variables(self.function)
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         return graphs.call_flat(self.function, components(tensors))

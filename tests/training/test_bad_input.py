@@ -81,6 +81,15 @@ def test_bad_options_fail_at_once(options, error, message):
         SafeTrainer(linear(), **options)
 
 
+def test_a_wrong_shape_is_named_on_a_used_trainer_too_and_costs_no_later_trace():
+    trainer = SafeTrainer(linear())
+    for _ in range(2):
+        trainer.fit(X, Y, verbose=0)
+        with pytest.raises(ValueError, match="expected"):
+            trainer.fit(X[:, :4], Y, verbose=0)
+    assert trainer.trace_count == 2
+
+
 def test_an_uncompiled_model_can_only_predict():
     trainer = SafeTrainer(keras.Sequential([keras.layers.Dense(2)]))
     for method in (trainer.fit, trainer.evaluate, trainer.train_on_batch, trainer.test_on_batch):

@@ -1,6 +1,7 @@
 """A stopped run resumes to the weights that it would have reached, or says beforehand why it can't."""
 
 import os
+import queue
 import re
 import signal
 import time
@@ -102,6 +103,26 @@ def test_a_gan_with_a_generator_and_tracked_objects_resumes_exactly():
     with pytest.raises(SystemExit) as stopped:
         job([at_call(6, "on_train_batch_end", send(signal.SIGUSR1))], checkpoint_dir="run")
     assert stopped.value.code == 128 + signal.SIGUSR1
+    assert_identical(job([], checkpoint_dir="run"), job([]))
+
+
+def test_a_step_resumes_beside_a_compiled_model_and_variables_that_only_its_trace_shows():
+    def job(extra, **options):
+        keras.utils.set_random_seed(0)
+        model, optimizer = linear(), keras.optimizers.SGD(0.1)
+        hidden = queue.SimpleQueue()
+        hidden.put([tf.Variable(tf.ones(size)) for size in range(1, 6)])
+
+        def train_step(x):
+            hidden.put(variables := hidden.get())
+            scale = sum(tf.reduce_sum(variable.assign(0.5 * variable)) for variable in variables)
+            optimizer.apply([scale * tf.ones_like(weight) for weight in model.weights], model.weights)
+
+        SafeTrainer(model, train_step=train_step, **options).fit(X, epochs=2, callbacks=extra, verbose=0)
+        return model.get_weights()
+
+    with pytest.raises(Crash):
+        job([at_call(2, "on_epoch_begin", crash)], checkpoint_dir="run")
     assert_identical(job([], checkpoint_dir="run"), job([]))
 
 
