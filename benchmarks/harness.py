@@ -38,9 +38,11 @@ def slope(samples: Sequence[float]) -> float:
 
 
 def heap_mib() -> float:
+    """The live heap, and the large tensors in oneDNN's pool, whose growth malloc may not see."""
+    from safetrain._private.counters import tensor_pool
     from safetrain.memory import live_heap
 
-    return live_heap() / MIB
+    return (live_heap() + tensor_pool()[0]) / MIB
 
 
 def heading(title: str, *columns: str) -> None:

@@ -27,7 +27,7 @@ SIGNATURES = {
     "Checkpoint.save": "(self, step)",
     "Checkpoint.restore": "(self)",
     "cleanup": "()",
-    "run_scope": "()",
+    "run_scope": "(fn=None)",
     "isolated": "(fn=None, *, memory_limit=None, timeout=None, restarts=0)",
     "diagnose": "(fn, *, rounds=12)",
 }

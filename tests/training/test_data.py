@@ -15,8 +15,7 @@ from safetrain import SafeTrainer, safe_dataset
 from safetrain.data import layout
 from safetrain.data.sources import Batching, data_of, open_feed
 from safetrain.errors import SafeTrainWarning
-from safetrain.memory import live_heap
-from tests.training.zoo import Recorder, numbered
+from tests.training.zoo import Recorder, heap_mib, numbered
 
 
 def epoch_rows(feed, block):
@@ -252,13 +251,13 @@ def test_fit_makes_no_copy_of_the_data_where_keras_does(wrap):
 
     def extra_mib(owner):
         readings = []
-        record = keras.callbacks.LambdaCallback(on_test_end=lambda _: readings.append(live_heap()))
+        record = keras.callbacks.LambdaCallback(on_test_end=lambda _: readings.append(heap_mib()))
         owner.fit(x[:512], y[:512], batch_size=256, validation_split=0.5, callbacks=[record], verbose=0)
         gc.collect()
-        before = live_heap()
+        before = heap_mib()
         owner.fit(x, y, batch_size=256, validation_split=0.488, callbacks=[record], verbose=0)
-        return (readings[-1] - before) / 2**20
+        return readings[-1] - before
 
-    assert extra_mib(SafeTrainer(model)) < 60
+    assert extra_mib(SafeTrainer(model)) < 80
     if wrap is np.asarray:
         assert extra_mib(model) > 90

@@ -11,8 +11,7 @@ import tensorflow as tf
 from examples import digits, fashion_mnist, feedback_buffer, numpy_loop, sparse_records
 from examples.ports import dqn, gan, pinn, stateful_rnn, transformer, vae
 from safetrain import SafeTrainer
-from safetrain.memory import live_heap
-from tests.training.zoo import assert_close
+from tests.training.zoo import assert_close, heap_mib
 
 
 def slices(arrays, size):
@@ -69,9 +68,9 @@ def test_sparse_records_train_a_dense_layer():
 
 
 def test_the_feedback_buffer_learns_with_the_users_callbacks():
-    before = live_heap()
+    before = heap_mib()
     model, history = feedback_buffer.main(sequences=40, epochs=2)
-    assert live_heap() - before < 100 * 2**20  # compiling on each step, as model.fit does, keeps several times that
+    assert heap_mib() - before < 100  # compiling on each step, as model.fit does, keeps several times that
     assert "call" not in vars(model)
     assert history.history["loss"][-1] < 0.2
     assert not model.feedback.read().numpy().any()

@@ -19,7 +19,7 @@ from tensorflow.python.framework import ops
 from safetrain import SafeTrainer
 from safetrain.memory import live_heap
 from safetrain.testing import assert_no_leak
-from tests.training.zoo import data, linear
+from tests.training.zoo import data, heap_mib, linear
 
 X, Y = data(1200)
 
@@ -148,7 +148,7 @@ def test_the_live_heap_is_flat_over_epochs_and_a_leaking_callback_shows(trainer)
 
         def record(epoch, logs):
             kept(np.ones(1 << 15))  # 0.25 MiB
-            heap.append(live_heap() / 2**20)
+            heap.append(heap_mib())
 
         hook = keras.callbacks.LambdaCallback(on_epoch_end=record)
         trainer.fit(X, Y, batch_size=2, epochs=40, validation_split=0.5, callbacks=[hook], verbose=0)

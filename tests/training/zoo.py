@@ -5,6 +5,9 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from safetrain._private.counters import tensor_pool
+from safetrain.memory import live_heap
+
 ROWS, FEATURES, CLASSES = 44, 5, 3
 
 
@@ -49,6 +52,11 @@ class Recorder(keras.Model):
         seen = self.rows.numpy()[: int(self.count)].astype(int).tolist()
         self.count.assign(0)
         return seen
+
+
+def heap_mib():
+    """The live heap, and the large tensors in oneDNN's pool, whose growth malloc may not see."""
+    return (live_heap() + tensor_pool()[0]) / 2**20
 
 
 def numbered(rows):
