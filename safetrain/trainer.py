@@ -85,7 +85,9 @@ class SafeTrainer:
         if jit is True and run_eagerly:
             raise ValueError("`jit=True` compiles the step and `run_eagerly=True` doesn't even trace it. Drop one.")
         self._buckets = None if buckets is None else check_buckets(buckets)
-        options = Options(jit, bool(run_eagerly), arguments.count("max_traces", max_traces), self._buckets)
+        options = Options(
+            jit, bool(run_eagerly), arguments.count("max_traces", max_traces), self._buckets, checkpoint_dir is not None
+        )
         self._roles = Roles(model, train_step, eval_step, track, options)
         self._seed = None if seed is None else arguments.shuffle_seed(seed)
         self._guard = MemoryGuard(memory_limit)

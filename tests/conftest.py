@@ -20,7 +20,9 @@ def _ctrl_c_works():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_xla_budget():
-    """The budget is for a process, and all tests share one."""
+def _fresh_budgets():
+    """The budgets of XLA programs and of fused shapes are for a process, and all tests share one."""
+    if caches := sys.modules.get("safetrain._private.caches"):
+        caches._fused_shapes.clear()
     if plans := sys.modules.get("safetrain.steps.plans"):
         plans.Budget.spent, plans.Budget.announced = 0, False

@@ -59,7 +59,7 @@ class FunctionStep(Step):
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         def make() -> Trace:
             with inlined(self.reach().owners.values(), compiled_too=jit.forced):
-                return Trace(self, layout, jit)
+                return Trace(self, layout, jit, resumable=self.resumable)
 
         if self._checked:
             with explained(self.name, _WAY_OUT):

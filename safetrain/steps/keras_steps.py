@@ -24,9 +24,11 @@ class KerasStep(Step):
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         with inlined([self._model], compiled_too=jit.forced, always=self.name):
             made = self.replicas and self.replicas.variables_made
-            trace = Trace(self, layout, jit)
+            trace = Trace(self, layout, jit, resumable=self.resumable)
             # As tf.function does, leave out whatever ran only to build the model.
-            return Trace(self, layout, jit) if self.replicas and self.replicas.variables_made != made else trace
+            if self.replicas and self.replicas.variables_made != made:
+                trace = Trace(self, layout, jit, resumable=self.resumable)
+            return trace
 
     def version(self, *, mid_run: bool) -> Any:
         model = self._model

@@ -24,11 +24,13 @@ class Options:
     run_eagerly: bool
     max_traces: int
     buckets: list[int] | None
+    resumable: bool = False
 
 
 class Step(abc.ABC):
     name: str
     is_function = False
+    resumable = False
     replicas: Replicas | None = None
 
     def __call__(self, batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """Runs one step on chunks of batches, by the fastest plan that gives the same result."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from safetrain.steps.programs import Program, can_fuse
 from safetrain.steps.protocol import Options, Step
 from safetrain.steps.signatures import Signatures
 from safetrain.steps.traces import Traces
-from safetrain.steps.tracing import Trace
+from safetrain.steps.tracing import Jit, Trace
 
 # Between blocks the bar is drawn, memory is read and signals are answered.
 _BLOCK_SECONDS = 0.1
@@ -35,6 +36,7 @@ class Runner:
 
     def __init__(self, step: Step, options: Options, *, collect: bool = False) -> None:
         self.step, self._options, self._collect = step, options, collect
+        step.resumable = options.resumable
         self.planner = Planner(step.name, options)
         signatures = Signatures(max(2, options.max_traces // 2), bucketed=bool(options.buckets))
         self.traces = Traces(step.name, options.max_traces, signatures)
@@ -152,13 +154,14 @@ class Runner:
         if program is None:
             yield trace.pack(trace(chunk.tensors)), None
             return
-        rest: Chunk | None = chunk
-        while rest is not None:
-            block, rest = rest.split(program.most_steps)
-            if (outputs := self._call(program, block)) is None:
-                yield from self._run_traced(trace, block, xla=False)
-            else:
-                yield trace.pack(outputs), block.steps if self._collect and block.stacked else None
+        block, rest = chunk.split(program.most_steps)
+        untried = program.xla and not program.has_run and not self.planner.jit.forced
+        if (outputs := self._first_call(trace, program, block) if untried else program(block)) is None:
+            yield from self._run_traced(trace, block, xla=False)
+        else:
+            yield trace.pack(outputs), block.steps if self._collect and block.stacked else None
+        if rest is not None:
+            yield from self._run_traced(trace, rest, xla and self.planner.wants_xla(trace, rest.layout))
 
     def _program(self, trace: Trace, chunk: Chunk, xla: bool) -> Program | None:
         """Return the program for a chunk, or None if the trace itself will do."""
@@ -171,11 +174,16 @@ class Runner:
             trace.programs[key] = Program(trace, chunk.layout, stacked=chunk.stacked, xla=key[0], collect=self._collect)
         return trace.programs[key]
 
-    def _call(self, program: Program, block: Chunk) -> list[Any] | None:
-        if program.has_run or not program.xla or self.planner.jit.forced:
+    def _first_call(self, trace: Trace, program: Program, block: Chunk) -> list[Any] | None:
+        """Call a program that XLA has yet to compile. If that fails, nothing has run, so nothing has changed."""
+        with contextlib.suppress(*_COMPILE_ERRORS):
             return program(block)
+        # Some gradients of loops compile only when traced for XLA, a form that is slower on the plain graph.
+        for_xla = self.step.trace(trace.layout, Jit.ON)
+        program = Program(for_xla, block.layout, stacked=block.stacked, xla=True, collect=self._collect)
+        trace.programs[True, block.stacked, block.layout] = program
         try:
             return program(block)
-        except _COMPILE_ERRORS as error:  # nothing has run, so nothing has changed
+        except _COMPILE_ERRORS as error:
             self.planner.give_up(f"XLA couldn't compile the step ({type(error).__name__})")
             return None

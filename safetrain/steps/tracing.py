@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import graphs
+from safetrain._private import caches, graphs
 from safetrain.data import nests
 from safetrain.data.layout import Fixed, Layout
 from safetrain.steps import xla_guards, xla_rule
@@ -52,9 +52,11 @@ class Trace:
     When `guarded`, the last output tells whether every index was in range.
     """
 
-    def __init__(self, body: Body, layout: Layout, jit: Jit, *, differentiable: bool = False) -> None:
+    def __init__(
+        self, body: Body, layout: Layout, jit: Jit, *, differentiable: bool = False, resumable: bool = False
+    ) -> None:
         collect_dropped_traces()
-        self.layout = layout
+        self.layout, self._resumable = layout, resumable
         self.verdict = xla_rule.Verdict()
         self.guarded = False
         self._tree: nests.Tree = None
@@ -102,6 +104,8 @@ class Trace:
         self._is_tensor = [leaf is not None for leaf in leaves]
         outputs = [_output(leaf) for leaf in leaves if leaf is not None]
         graph = tf.compat.v1.get_default_graph()
+        if not self._resumable:  # a restarted process has seen other shapes, and must round alike
+            caches.bound_fused_shapes(graph)
         if jit is Jit.AUTO:
             self.verdict = xla_rule.judge(graph)
         if jit is Jit.OFF or self.verdict.obstacle:

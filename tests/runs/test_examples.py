@@ -43,13 +43,16 @@ def test_each_tasks_graph_is_saved_and_freed(tmp_path):
     assert tf.train.load_variable(str(tmp_path / "task-1"), "probe").any()
 
 
-def test_the_feedback_model_is_trained_elsewhere_and_handed_back():
+def test_the_feedback_model_is_trained_elsewhere_and_handed_back(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
     example = runpy.run_path(EXAMPLES / "feedback_buffer_isolated.py")
     sequences = example["waves"](40)
     model, history = example["train"](sequences, epochs=3)
     first, *_, last = history.history["loss"]
-    assert type(model) is example["FeedbackAutoencoder"]
-    assert np.mean((model(sequences[:1]) - sequences[:1]) ** 2) < 3 * last < first
+    untrained = example["build"]()
+    assert type(model) is type(untrained)
+    errors = [np.mean((each(sequences[:1]) - sequences[:1]) ** 2) for each in (model, untrained)]
+    assert last < first and errors[0] < errors[1] / 10
 
 
 def test_in_the_recipes_a_trial_over_its_limit_fails_alone(tmp_path, monkeypatch):
