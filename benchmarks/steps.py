@@ -1,8 +1,8 @@
 """Hand-written loops beside the user's own version: the time a step once warm, and the live heap per 1,000 steps.
 
-    python benchmarks/steps.py [small_mlp] [numpy_loop] [feedback_buffer] [sparse_records] [decorator]
+    python benchmarks/steps.py [CASE ...]
 
-Each case is a function that returns the two ways to run a round, each with the steps in one of its rounds.
+A case is a function below that returns a round of our way or of the user's, and the steps in it; or `decorator`.
 """
 
 import gc
@@ -45,13 +45,18 @@ def small_mlp(ours, folder):
     return lambda: trainer.fit(x, y, epochs=5), 5 * work.steps
 
 
-def numpy_loop(ours, folder):
+def numpy_loop(ours, folder, shuffle=False):
     x, y = numpy_example.write_data(folder / "x.npy", 8192 * (30 if ours else 8))
     model, train_step = numpy_example.build()
     if not ours:
         return lambda: eager_epoch(train_step, x, y, 8192), 8
     trainer = safetrain.SafeTrainer(model, train_step=train_step)
-    return lambda: trainer.fit(x, y, batch_size=8192, epochs=4), 120
+    return lambda: trainer.fit(x, y, batch_size=8192, epochs=4, shuffle=shuffle), 120
+
+
+def numpy_loop_shuffled(ours, folder):
+    """Ours shuffles, which the user's slices don't."""
+    return numpy_loop(ours, folder, shuffle=True)
 
 
 class Uncompiled(feedback.FeedbackAutoencoder):
@@ -156,6 +161,7 @@ if __name__ == "__main__":
     chosen = sys.argv[1:] or [
         "small_mlp",
         "numpy_loop",
+        "numpy_loop_shuffled",
         "feedback_buffer",
         "feedback_buffer_compiled",
         "sparse_records",

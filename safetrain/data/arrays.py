@@ -8,9 +8,6 @@ from safetrain.data.chunks import Chunk, Source
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
 from safetrain.data.table import Order, Table
-from safetrain.memory import trim
-
-_WORTH_TRIMMING = 16 << 20
 
 
 class _Cuts:
@@ -108,16 +105,9 @@ class ArraySource(Source):
         in_flight = min(2 * cuts.capacity, self.batches)
         return batch * in_flight + 4 * len(cuts.table.rows) * self._shuffled
 
-    def begin_epoch(self, budget: int | None) -> None:
-        # Training's freed batches lie in another thread's malloc arena, where this pipeline can't reuse them.
-        if not self._run_on and self.nbytes > _WORTH_TRIMMING:
-            trim()
-
     def end_epoch(self) -> None:
         if not self._run_on:
             self._iterator = None
-            if self.nbytes > _WORTH_TRIMMING:
-                trim()
 
     def close(self) -> None:
         self._iterator = self._one_lap = None  # joins the prefetching thread

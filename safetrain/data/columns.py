@@ -1,7 +1,6 @@
 """One of the user's arrays, from which rows are gathered and cast without copying the whole."""
 
 import abc
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain.data.buffers import Buffers
 from safetrain.data.layout import Form
 
 Rows = np.ndarray | slice
 
 # Gathering and casting in pieces keeps the uncast copy in the processor's cache.
 _PIECE_BYTES = 256 << 10
-# TensorFlow adopts a NumPy buffer with this alignment, and copies any other.
-_ALIGNMENT = 64
 
 
 class Column(abc.ABC):
@@ -44,7 +42,7 @@ class Column(abc.ABC):
 
 class DenseColumn(Column):
     def __init__(self, array: np.ndarray, name: str, cast: bool) -> None:
-        self._array = array
+        self._array, self._buffers = array, Buffers()
         self._dtype = batch_dtype(array, name, cast)
         self.form = Form.of(np.empty(0, self._dtype))._replace(shape=array.shape)
 
@@ -53,10 +51,10 @@ class DenseColumn(Column):
             return [self._array[rows].astype(object)]
         if isinstance(rows, slice):
             view = self._array[rows]
-            batch = _aligned_empty(view.shape, self._dtype)
+            batch = self._buffers.empty(view.shape, self._dtype)
             batch[...] = view
             return [batch]
-        batch = _aligned_empty((len(rows), *self._array.shape[1:]), self._dtype)
+        batch = self._buffers.empty((len(rows), *self._array.shape[1:]), self._dtype)
         piece = max(1, _PIECE_BYTES // max(1, self._array[:1].nbytes))
         # np.take is the faster, but would first copy the whole of any other array.
         plain = self._array.flags.c_contiguous and self._array.flags.aligned
@@ -211,10 +209,3 @@ def _spans(splits: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     lengths = splits[1:][rows] - starts
     new_splits = np.concatenate([[0], np.cumsum(lengths)])
     return np.repeat(starts - new_splits[:-1], lengths) + np.arange(new_splits[-1]), new_splits
-
-
-def _aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
-    nbytes = math.prod(shape) * dtype.itemsize
-    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    offset = -raw.ctypes.data % _ALIGNMENT
-    return raw[offset : offset + nbytes].view(dtype).reshape(shape)

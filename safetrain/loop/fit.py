@@ -127,7 +127,8 @@ class Fit:
             bound=lambda: schedule.steps_left(position.steps) if schedule else None,
         ):
             position.step, position.steps, position.logs = self.feed.step, before + self.feed.step, logs
-            position.stopped = self.model.stop_training = stopping
+            if stopping:  # perhaps on another worker
+                position.stopped = self.model.stop_training = True
             if self.watch.must_stop():
                 self._note_feeds()
                 self._stop()

@@ -41,6 +41,8 @@ def run_blocks(
             break
         if (first := feed.step - chunk.steps) % stride == 0:
             hooks.begin(first)
+        if watched:
+            runner.refresh_after_hook()
         logs = run(chunk) if run else team.total(as_floats(runner.run(chunk)))
         del chunk  # so that its memory serves the next
         shared = dict(logs)

@@ -79,6 +79,10 @@ class Reach:
                 return name, then, now
         return None
 
+    def describe_change(self, earlier: "Reach") -> str:
+        name, then, now = self.difference(earlier) or ("a value", None, None)
+        return f"`{name}`, which it reads from outside, keeps changing: it was {then!r:.80}, and is now {now!r:.80}"
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Reach) and self.difference(other) is None
 

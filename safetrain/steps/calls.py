@@ -62,8 +62,7 @@ class _Surroundings:
         self.reach = reach
 
     def describe_change(self, earlier: "_Surroundings") -> str:
-        name, then, now = self.reach.difference(earlier.reach) or ("a value", None, None)
-        return f"`{name}`, which it reads from outside, keeps changing: it was {then!r:.80}, and is now {now!r:.80}"
+        return self.reach.describe_change(earlier.reach)
 
 
 class Calls:

@@ -74,7 +74,8 @@ class FunctionStep(Step):
 
     def version(self, *, mid_run: bool) -> Any:
         if self._reach is None or self._reach.changed():
-            self._reach, self._checked = self.reach(), False
+            earlier, self._reach, self._checked = self._reach, self.reach(), False
+            self.last_change = self._reach.describe_change(earlier) if earlier else ""
             self._generation += 1
             self._find_parts(None)
         return self._generation

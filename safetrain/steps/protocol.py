@@ -31,6 +31,8 @@ class Step(abc.ABC):
     name: str
     is_function = False
     resumable = False
+    last_change = ""
+    """What last made the traces stale, as the end of a sentence."""
     replicas: Replicas | None = None
 
     def __call__(self, batch: Any) -> Any:

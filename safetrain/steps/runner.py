@@ -11,6 +11,7 @@ from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout
+from safetrain.errors import RetraceError
 from safetrain.steps.planner import Planner
 from safetrain.steps.plans import Plan
 from safetrain.steps.programs import Program, can_fuse
@@ -47,11 +48,12 @@ class Runner:
         self._version: Any = None
         self._jit_reason = ""
         self._capacity = self._pace = 1
+        self._stale_after_hooks = 0
 
     def prepare(self, layouts: Sequence[Layout], steps: int | None) -> None:
         """Trace and plan a run of `steps` steps on such batches. No variable changes, though some may be made."""
         self._drop_if_stale(mid_run=False)
-        self._pace = 1
+        self._pace, self._stale_after_hooks = 1, 0
         if self.eager_reason:
             return
         self._begin_run(layouts[0], is_long=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
@@ -76,6 +78,19 @@ class Runner:
 
     def refresh(self) -> None:
         """Drop the traces if a callback has made them stale. The plan stays."""
+        self._drop_if_stale(mid_run=True)
+        self._stale_after_hooks = 0
+
+    def refresh_after_hook(self) -> None:
+        """The same between steps, where a value that a batch hook keeps changing would mean a trace for each."""
+        if self.eager_reason or not self.step.is_function or self.step.version(mid_run=True) == self._version:
+            return
+        self._stale_after_hooks += 1
+        if self._stale_after_hooks >= self._options.max_traces:
+            raise RetraceError(
+                f"`{self.step.name}` needs more than {self._options.max_traces} traces in one epoch, because "
+                f"{self.step.last_change}. Hold it in a tf.Variable, and have the callback assign to that."
+            )
         self._drop_if_stale(mid_run=True)
 
     def plan(self) -> Plan | None:

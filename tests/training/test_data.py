@@ -220,6 +220,12 @@ def test_safe_dataset_has_a_length_a_spec_and_a_new_order_each_time():
     assert order(make(shuffle=True, seed=3).repeat(2)) == first + second
 
 
+def test_large_batches_that_are_kept_are_never_overwritten():
+    x = np.arange(12, dtype="float32").repeat(1 << 18).reshape(12, -1)  # a MiB a row
+    kept = [batch for number, batch in enumerate(safe_dataset(x, batch_size=1).repeat(2)) if number % 3 == 0]
+    assert [np.unique(batch).tolist() for batch in kept] == [[0], [3], [6], [9]] * 2
+
+
 def test_safe_dataset_gathers_sparse_ragged_and_text():
     dense = np.array([[0, 1.5], [0, 0], [2, 3]])
     ragged = tf.ragged.constant([[[1], [2, 3]], [], [[4]]])

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import callbacks
 from numpy.random import normal
 
-from safetrain import SafeTrainer, SafeTrainError, TraceError
+from safetrain import RetraceError, SafeTrainer, SafeTrainError, TraceError
 from safetrain.errors import SafeTrainWarning
 from tests.training.zoo import assert_close, assert_identical, data, twins
 
@@ -209,6 +209,15 @@ def test_a_changed_python_value_or_trainable_flag_retraces_outside_the_cap():
     assert logs() == {"trainable": [0], "value": [3]}
     anneal = callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: settings.update(scale=10.0 * epoch))
     assert logs(epochs=2, callbacks=[anneal])["value"] == [2, 12]
+
+
+def test_a_value_that_a_batch_hook_changes_is_seen_by_the_next_step_up_to_the_cap():
+    settings = {"weight": 0.0}
+    trainer = SafeTrainer(train_step=lambda: settings["weight"], max_traces=3)
+    anneal = callbacks.LambdaCallback(on_train_batch_begin=lambda step, logs: settings.update(weight=float(step)))
+    assert trainer.fit(steps_per_epoch=3, callbacks=[anneal], verbose=0).history == {"loss": [1]}
+    with pytest.raises(RetraceError, match=r"settings\['weight'\].* was 1\.0, and is now 2\.0.*tf\.Variable"):
+        trainer.fit(steps_per_epoch=9, callbacks=[anneal], verbose=0)
 
 
 @pytest.mark.parametrize(

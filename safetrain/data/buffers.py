@@ -1,0 +1,38 @@
+"""Memory for gathered batches, used again once TensorFlow has let go of it."""
+
+import collections
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+# TensorFlow adopts a NumPy buffer with this alignment, and copies any other.
+_ALIGNMENT = 64
+_WORTH_KEEPING = 1 << 20
+
+
+class Buffers:
+    """Left to malloc, large freed batches pile up in the arena of each thread that has gathered."""
+
+    def __init__(self) -> None:
+        self._free: collections.deque[bytearray] = collections.deque(maxlen=2)
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        raw = self._lend(nbytes + _ALIGNMENT) if nbytes >= _WORTH_KEEPING else np.empty(nbytes + _ALIGNMENT, np.uint8)
+        offset = -raw.ctypes.data % _ALIGNMENT
+        return raw[offset : offset + nbytes].view(dtype).reshape(shape)
+
+    def _lend(self, nbytes: int) -> np.ndarray:
+        try:
+            memory = self._free.pop()
+        except IndexError:
+            memory = bytearray()
+        if len(memory) < nbytes:
+            memory = bytearray(nbytes)
+        # Every view of this array keeps it alive, so its end means that nothing reads the memory any more.
+        array = np.frombuffer(memory, np.uint8)
+        weakref.finalize(array, self._free.append, memory).atexit = False
+        return array
