@@ -74,17 +74,16 @@ def compare(names, ways, repeats):
         row(name, *cells)
 
 
-def guard_cost(pairs=40):
-    """Time warm fits with and without the guard in turn, as the cost is far below the noise between processes."""
+def guard_cost(pairs=60):
+    """Time one warm trainer with and without its guard in turn, as two XLA programs differ by more than that."""
     work = WORKLOADS["small_mlp"]
-    x, y = work.data()
-    trainers = [safetrain.SafeTrainer(work.model(), jit=True, memory_limit=limit) for limit in ("auto", None)]
-    seconds = {trainer: [] for trainer in trainers}
+    (x, y), trainer = work.data(), safetrain.SafeTrainer(work.model(), jit=True)
+    seconds = {safetrain.MemoryGuard(limit): [] for limit in ("auto", None)}
     for turn in range(pairs + 1):
-        for trainer in trainers[:: 1 if turn % 2 else -1]:
+        for trainer._guard in list(seconds)[:: 1 if turn % 2 else -1]:
             start = time.perf_counter()
             trainer.fit(x, y, batch_size=work.batch_size, epochs=3, verbose=0)
-            seconds[trainer].append(time.perf_counter() - start)
+            seconds[trainer._guard].append(time.perf_counter() - start)
     return statistics.median(on / off for on, off in list(zip(*seconds.values()))[1:]) - 1
 
 
@@ -96,6 +95,6 @@ if __name__ == "__main__":
     parser.add_argument("--guard", action="store_true")
     args = parser.parse_args()
     if args.guard:
-        print(f"The default guard costs {fresh(guard_cost):+.1%} on small_mlp (median of 40 pairs of fits).")
+        print(f"The default guard costs {fresh(guard_cost):+.1%} on small_mlp (median of 60 pairs of fits).")
     else:
         compare(args.workloads or WORKLOADS, PLANS if args.plans else PEERS, args.repeats)

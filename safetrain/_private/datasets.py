@@ -54,5 +54,9 @@ def plain_record_files(dataset: tf.data.Dataset, most: int) -> list[str]:
     return [path for source in inputs(dataset) for path in plain_record_files(source, most)]
 
 
+def is_unordered(stage: tf.data.Dataset) -> bool:
+    return vars(stage).get("_deterministic") == "false"
+
+
 def is_seeded(shuffle: tf.data.Dataset) -> bool:
     return bool(shuffle._seed) or bool(shuffle._seed2)

@@ -1,6 +1,7 @@
 """TensorFlow's private names for reading, rewiring and calling traced graphs."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import distribute_utils
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function import polymorphic_function, tf_method_target
 from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import summary_ops_v2
 
@@ -105,6 +106,29 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def default_summary_writer() -> Any:
     return summary_ops_v2._summary_state.writer
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, polymorphic_function.Function)
+
+
+def body_of(function: Any) -> Callable[..., Any]:
+    """Return a `tf.function`'s Python function. A method's comes bound to its instance, not to TensorFlow's proxy."""
+    inner = getattr(function.python_function, "__wrapped__", None)
+    if isinstance(inner, types.MethodType) and isinstance(inner.__self__, tf_method_target.TfMethodTarget):
+        return types.MethodType(inner.__func__, inner.__self__.target)
+    return function.python_function
+
+
+def depends_on(tensor: tf.Tensor, variables: Sequence[tf.Variable]) -> bool:
+    """Tell whether a tensor of an unfinished graph is computed from any of these variables."""
+    handles = {id(copy.handle) for variable in variables for copy in local_copies(variable)}
+    wanted = {inner.op for outer, inner in tensor.graph.captures if id(outer) in handles}
+    pending, seen = [tensor.op], {tensor.op}
+    while pending:
+        pending += (fresh := {source.op for source in pending.pop().inputs} - seen)
+        seen |= fresh
+    return not wanted.isdisjoint(seen)
 
 
 def asks_for_xla(function: Any) -> bool:

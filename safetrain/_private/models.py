@@ -37,6 +37,15 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
     return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
 
 
+def schedule_of(optimizer: keras.Optimizer) -> Any:
+    """Return the schedule or function that gives the learning rate, or None if that is a variable."""
+    return None if isinstance(optimizer._learning_rate, keras.Variable) else optimizer._learning_rate
+
+
+def is_higher_better(metric: keras.Metric) -> bool | None:
+    return {"up": True, "down": False}.get(getattr(metric, "_direction", ""))
+
+
 def is_profiling(tensorboard: keras.callbacks.TensorBoard) -> bool:
     return bool(tensorboard._should_trace)
 

@@ -66,6 +66,10 @@ class Source(abc.ABC):
         """Describe the data closely enough to tell it from another run's."""
         return f"a stream of {self.batches or 'unknown'} batches"
 
+    def order(self) -> str:
+        """Describe the order of the data, where `fingerprint` leaves that out."""
+        return ""
+
     def why_inexact(self) -> str | None:
         """Say why a resumed run wouldn't get the same batches, and the fix."""
         return None

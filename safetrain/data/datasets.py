@@ -12,6 +12,7 @@ from safetrain._private import datasets, graphs
 from safetrain.data.digests import digest, sample_rows
 from safetrain.data.streams import Prepare, StreamSource
 
+_MOST_SORTED = 1 << 22
 _SHUFFLES = ("Shuffle", "Random", "GlobalShuffle")
 # These open their input once, as they are opened, so a shuffle beneath them draws its seed even if nothing is read.
 _OPEN_AT_ONCE = frozenset(
@@ -44,13 +45,18 @@ class DatasetSource(StreamSource):
 
     def fingerprint(self) -> str:
         """Describe what the pipeline starts from, not what it yields, which an unseeded shuffle changes."""
-        parts = [part for stage in _all_stages(self._dataset) for part in _origin(stage)]
+        parts = [part for stage in _all_stages(self._dataset) for part in _origin(stage, ordered=False)]
         return f"a tf.data.Dataset of {self.batches or 'unknown'} batches with checksum {digest(parts)}"
+
+    def order(self) -> str:
+        return digest(part for stage in _all_stages(self._dataset) for part in _origin(stage, ordered=True))
 
     def why_inexact(self) -> str | None:
         for stage in _all_stages(self._dataset):
             if datasets.kind(stage) in _SHUFFLES and not datasets.is_seeded(stage):
                 return "its data set shuffles without a seed. Pass one to shuffle(), or use keras.utils.set_random_seed"
+            if datasets.is_unordered(stage):
+                return "its data set has deterministic=False. Remove that"
             for op in _mapped_ops(stage):
                 if graphs.draws_statefully(op) or op.type in ("PyFunc", "EagerPyFunc"):
                     return (
@@ -101,11 +107,19 @@ def _shuffles_lazily(dataset: tf.data.Dataset, beneath_lazy: bool) -> bool:
     )
 
 
-def _origin(stage: tf.data.Dataset) -> Iterator[np.ndarray]:
+def _origin(stage: tf.data.Dataset, *, ordered: bool) -> Iterator[np.ndarray]:
+    """Keras's loaders shuffle their lists of files, labels and indices with a seed of their own, unless given one."""
     if loader := getattr(stage, "safetrain_loader", None):
         yield np.array(loader.table.fingerprint())
-    for tensor in datasets.defining_tensors(stage):
+    tensors = datasets.defining_tensors(stage)
+    if datasets.kind(stage) == "Filter":  # as when folds are cut out of one data set
+        (graph,) = datasets.function_graphs(stage)
+        tensors += [tf.get_static_value(op.outputs[0]) for op in graph.get_operations() if op.type == "Const"]
+        tensors += [outer for outer, _ in graph.captures if outer.dtype.is_integer or outer.dtype.is_floating]
+    for tensor in tensors:
         array = np.atleast_1d(np.asarray(tensor))
+        if array.ndim == 1 and len(array) <= _MOST_SORTED and not ordered:
+            array = np.sort(array)
         sample = array[sample_rows(range(len(array)), 1024 if array.dtype.hasobject else array[:1].nbytes)]
         # A job's files may be in another folder when it is started again.
         yield np.vectorize(os.path.basename, [object])(sample) if array.dtype.hasobject else sample

@@ -54,7 +54,7 @@ def data_of(x: Any, y: Any = None, sample_weight: Any = None, *, for_function: b
     if x is None:
         raise ValueError("`x` is None. Pass arrays, a tf.data.Dataset, a PyDataset or a generator.")
     if (kind := stream_kind(x)) is None:
-        return Table.of(x, y, sample_weight, spread=for_function)
+        return Table.of(x, y, sample_weight, for_function=for_function)
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:
             raise ValueError(f"`{name}` can't be passed beside a {kind}. Have its batches hold (x, y, sample_weight).")
@@ -150,7 +150,7 @@ def _converter(kind: str | None, how: Batching) -> Callable[[Any], Batch]:
     weights = None if how.class_weight is None else ClassWeights(how.class_weight)
 
     def convert(batch: Any) -> Batch:
-        if not how.for_function:
+        if not how.for_function and kind != "tf.data.Dataset":
             if kind == "PyDataset" and not isinstance(batch, (tuple, list, Mapping)):
                 batch = (batch,)
             if (kind == "generator" and not isinstance(batch, tuple)) or (

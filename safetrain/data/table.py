@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from safetrain.data import nests
 from safetrain.data.columns import Column, Rows, column_of, is_array
@@ -24,15 +25,20 @@ class Table:
     rows: range
 
     @classmethod
-    def of(cls, x: Any, y: Any = None, sample_weight: Any = None, *, spread: bool = False) -> "Table":
-        """Check the arrays and pack them as a step receives them. With `spread`, a lone tuple is the whole batch."""
+    def of(cls, x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False) -> "Table":
+        """Check the arrays, and pack them as a step receives them.
+
+        For a step function, a lone tuple is the whole batch, and tensors keep their dtype.
+        """
         if y is None and sample_weight is not None:
             parts = {"x": x, "y": None, "sample_weight": sample_weight}
         else:
             parts = {"x": x, "y": y, "sample_weight": one_for_each_output(sample_weight, y)}
             parts = {name: part for name, part in parts.items() if part is not None}
-        columns = {name: column for root, part in parts.items() for name, column in _columns(part, root).items()}
-        batch = x if len(parts) == 1 and (spread or not isinstance(x, (tuple, list))) else tuple(parts.values())
+        columns = {
+            name: column for root, part in parts.items() for name, column in _columns(part, root, for_function).items()
+        }
+        batch = x if len(parts) == 1 and (for_function or not isinstance(x, (tuple, list))) else tuple(parts.values())
         return cls(nests.flatten(batch, sequence=tuple)[1], list(columns.values()), range(_count_rows(columns)))
 
     @property
@@ -105,7 +111,7 @@ class Order:
         return order
 
 
-def _columns(nest: Any, root: str) -> dict[str, Column | None]:
+def _columns(nest: Any, root: str, for_function: bool) -> dict[str, Column | None]:
     leaves, tree = nests.flatten(nest)
     if strangers := [leaf for leaf in leaves if leaf is not None and not is_array(leaf)]:
         kind = type(strangers[0]).__name__
@@ -115,7 +121,10 @@ def _columns(nest: Any, root: str) -> dict[str, Column | None]:
             + f" For a list of numbers, pass np.array({root})."
         )
     names = nests.leaf_names(tree, root)
-    return {name: None if leaf is None else column_of(leaf, name) for name, leaf in zip(names, leaves, strict=True)}
+    return {
+        name: None if leaf is None else column_of(leaf, name, cast=not (for_function and tf.is_tensor(leaf)))
+        for name, leaf in zip(names, leaves, strict=True)
+    }
 
 
 def _count_rows(columns: dict[str, Column | None]) -> int:

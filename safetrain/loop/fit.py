@@ -15,7 +15,7 @@ from safetrain.data.feed import Feed
 from safetrain.errors import CheckpointError, MemoryLimitError, SafeTrainWarning
 from safetrain.loop import callback_state
 from safetrain.loop.hooks import BatchHooks
-from safetrain.loop.hosts import StandIn, lending_optimizer
+from safetrain.loop.hosts import StandIn, direct_monitors, lending_optimizer
 from safetrain.loop.keeper import Keeper, Position, tell
 from safetrain.loop.passes import first_layouts, run_blocks
 from safetrain.loop.progress import ProgressBar
@@ -173,11 +173,12 @@ class Fit:
             return
         if isinstance(self.model, StandIn):
             self.model.hold(self.roles.tracked)
+        direct_monitors(self.callbacks.callbacks, [metric for each in self._runners for metric in each.step.metrics()])
         with lending_optimizer(self.model, self.runner.step.optimizers(), self.callbacks.callbacks):
             yield
 
     def _check_checkpoint(self) -> None:
-        self.keeper.check_settings()
+        self.keeper.check_settings(self.epochs)
         if self.runner.eager_reason:
             self._build_eagerly()
         self.keeper.check_variables()

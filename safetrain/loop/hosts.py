@@ -1,17 +1,20 @@
 """The `model` that callbacks see when the step is a function: they expect weights, and "the" optimizer."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-from keras.callbacks import LearningRateScheduler, ReduceLROnPlateau, SwapEMAWeights
+from keras.callbacks import EarlyStopping, LearningRateScheduler, ModelCheckpoint, ReduceLROnPlateau, SwapEMAWeights
 
+from safetrain._private import models
 from safetrain.errors import SafeTrainError
 from safetrain.state.tracked import Tracked
 from safetrain.state.variables import assign, view
 
+_MONITORS = (EarlyStopping, ModelCheckpoint, ReduceLROnPlateau)
 _NEED_THE_OPTIMIZER = (LearningRateScheduler, ReduceLROnPlateau, SwapEMAWeights)
 
 
@@ -65,6 +68,19 @@ def lending_optimizer(host: Any, optimizers: Sequence[keras.Optimizer], callback
     finally:
         del attributes["optimizer"]
         attributes.update(own)
+
+
+def direct_monitors(callbacks: Sequence[Any], metrics: Sequence[keras.Metric]) -> None:
+    """Keras knows whether higher is better only for a compiled model's metrics, so tell its callbacks for a step's."""
+    for callback in callbacks:
+        if isinstance(callback, _MONITORS) and callback.mode == "auto":
+            name = callback.monitor.removeprefix("val_")
+            known = (models.is_higher_better(metric) for metric in metrics if metric.name == name)
+            higher = next((each for each in known if each is not None), None)
+            if higher or (higher is None and re.search(r"acc(uracy)?$|auc$", name)):
+                callback.mode = "max"
+            elif higher is False or name.endswith("loss"):
+                callback.mode = "min"
 
 
 def _ambiguity(what: str, count: int) -> SafeTrainError:

@@ -1,7 +1,10 @@
-"""What makes a run the same run: the model, the optimizer, the data and how it is batched."""
+"""What makes a run the same run: the model, the optimizer, the data and how it is batched.
+
+Checkpoints store these entries. A release may add entries, but must never change how an existing one is spelled.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,17 +13,22 @@ from safetrain._private import models
 from safetrain.state.tracked import Tracked
 
 # Settings that change what a layer computes without changing the shapes of its weights.
-_LAYER_SETTINGS = ("activation", "rate", "strides", "padding", "pool_size")
+_LAYER_SETTINGS = ("activation", "rate", "strides", "padding", "pool_size", "kernel_regularizer")
+_CONFIGURED = (keras.Loss, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule)
 
 
 def describe_model(tracked: Tracked, compiled_loss: Any) -> dict[str, Any]:
     """Describe built models and their optimizers, by class and settings. Generated names differ, so are left out."""
     layers = {id(layer): layer for top in tracked.layers.values() for layer in models.all_layers(top)}
-    described: dict[str, Any] = {f"layer {number}": _layer(layer) for number, layer in enumerate(layers.values(), 1)}
-    described |= {"number of layers": len(layers), "loss": _name(compiled_loss)}
+    described: dict[str, Any] = {"number of layers": len(layers), "loss": _name(compiled_loss)}
+    for number, layer in enumerate(layers.values(), 1):
+        described[f"layer {number}"] = type(layer).__name__
+        for name in filter(vars(layer).__contains__, _LAYER_SETTINGS):
+            described[f"layer {number}'s {name}"] = _name(getattr(layer, name))
     for number, optimizer in enumerate(tracked.optimizers.values(), 1):
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         described[f"optimizer {number}"] = type(inner).__name__
+        described[f"optimizer {number}'s schedule"] = _name(models.schedule_of(inner))
         settings = {name: value for name, value in vars(inner).items() if isinstance(value, (bool, int, float))}
         described |= {
             f"optimizer {number}'s {name}": settings[name] for name in settings if name[0] != "_" and name != "built"
@@ -28,24 +36,23 @@ def describe_model(tracked: Tracked, compiled_loss: Any) -> dict[str, Any]:
     return json.loads(json.dumps(described))
 
 
-def initial_rates(optimizers: Sequence[keras.Optimizer]) -> dict[str, float]:
-    """Callbacks change a learning rate, so only that of an optimizer that has never stepped says which run this is."""
-    return {
-        f"optimizer {number}'s first learning rate": float(keras.ops.convert_to_numpy(optimizer.learning_rate))
-        for number, optimizer in enumerate(optimizers, 1)
-        if not keras.ops.convert_to_numpy(optimizer.iterations)
+def initial_values(optimizers: Sequence[keras.Optimizer], step_values: Mapping[str, Any]) -> dict[str, Any]:
+    """Callbacks change rates and the numbers that a step reads, so they tell runs apart only before the first step."""
+    if not optimizers or any(keras.ops.convert_to_numpy(optimizer.iterations) for optimizer in optimizers):
+        return {}
+    rates = [float(keras.ops.convert_to_numpy(optimizer.learning_rate)) for optimizer in optimizers]
+    numbers = {
+        name: value
+        for name, value in step_values.items()
+        if isinstance(value, (int, float)) and name.split(".")[-1] != "built"
     }
+    return {"first learning rate": rates, **{f"step's `{name}`": repr(value) for name, value in numbers.items()}}
 
 
 def difference(saved: dict[str, Any], present: dict[str, Any]) -> str | None:
     """Name the first entry that differs. One that only one side knows is no difference."""
     differing = (name for name in present if name in saved and saved[name] != present[name])
     return next((f"its {name} is {saved[name]}, and this run's is {present[name]}" for name in differing), None)
-
-
-def _layer(layer: keras.Layer) -> str:
-    settings = [f"{name}={_name(getattr(layer, name))}" for name in _LAYER_SETTINGS if hasattr(layer, name)]
-    return f"{type(layer).__name__}({', '.join(settings)})"
 
 
 def _name(value: Any) -> str:
@@ -55,4 +62,10 @@ def _name(value: Any) -> str:
         return _name(sorted(value.items()))
     if value is None or isinstance(value, (int, float, str)):
         return str(value)
-    return getattr(value, "__name__", type(value).__name__)
+    config = value.get_config() if isinstance(value, _CONFIGURED) and _has_config(value) else {}
+    numbers = [f"{name}={each}" for name, each in sorted(config.items()) if isinstance(each, (int, float))]
+    return getattr(value, "__name__", type(value).__name__) + (f"({', '.join(numbers)})" if numbers else "")
+
+
+def _has_config(value: Any) -> bool:
+    return type(value).__module__.startswith("keras.")  # a user's own may lack get_config

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import random
 import sys
 import tempfile
 import time
@@ -77,7 +78,10 @@ class Keeper:
         """Learn the run's data and settings, before anything has changed."""
         self._feeds, self._seed = feeds, seed
         optimizers = list(self._roles.tracked().optimizers.values()) if self._store else []
-        self._settings = {**settings, **identity.initial_rates(optimizers)}
+        self._settings = {
+            **settings,
+            **identity.initial_values(optimizers, self._roles.read_by_step().values if self._store else {}),
+        }
 
     def require_agreement(self, epochs: range) -> None:
         """Among several workers, refuse a run that isn't the same on all."""
@@ -91,10 +95,15 @@ class Keeper:
             self._team.require_same({**self._data_and_settings, **own})
             request_restart("one of the run's workers has stopped")  # the others will wait for this one to be back
 
-    def check_settings(self) -> None:
+    def check_settings(self, epochs: range) -> None:
         """Refuse the checkpoint that was found if its data or settings are another run's."""
         assert self.found is not None
         self._refuse(identity.difference(self.found.state["identity"], self._data_and_settings))
+        position = Position(**self.found.state["position"])
+        if self.resuming and position.epoch + (position.step is not None) > epochs.stop:
+            self._refuse(f"it was saved {position}, and this run has only {epochs.stop} epochs")
+        if self.resuming and self.found.state.get("orders", self._orders) != self._orders:
+            _warn_inexact("its data set lists its files or rows in another order now. Pass `seed` where it is made")
 
     def check_variables(self) -> None:
         """The same for the model, which must be built by now."""
@@ -116,8 +125,15 @@ class Keeper:
                 f"its step draws with the stateful op {drawing.type}, whose state no checkpoint can hold. "
                 "Draw with keras.random or a tf.random.Generator"
             )
+        if runners[0].eager_reason:
+            tracked = self._roles.track.values()
+            for name, generator in self._roles.read_by_step().generators.items():
+                if not any(
+                    generator is item or (item is random and type(generator) is random.Random) for item in tracked
+                ):
+                    reasons.append(f"its step draws from `{name}`. Put that generator in `track`")
         for reason in dict.fromkeys(filter(None, reasons)):
-            warnings.warn(f"This fit can be resumed, but not exactly: {reason}.", SafeTrainWarning, stacklevel=2)
+            _warn_inexact(reason)
 
     def save(self, position: Position, runners: Sequence[Runner], callbacks: Sequence[Any]) -> Path:
         """Have the chief write a checkpoint, and return once it has."""
@@ -139,6 +155,7 @@ class Keeper:
             if self.resuming
             else {**self._data_and_settings, **self._model},
             "seed": self._seed,
+            "orders": self._orders,
             "position": dataclasses.asdict(position),
             "plans": [dataclasses.asdict(runner.planner.decision) for runner in runners],
             "callbacks": callback_state.collect(callbacks),
@@ -156,6 +173,10 @@ class Keeper:
         return {"validation data": "none", **data, **self._settings}
 
     @functools.cached_property
+    def _orders(self) -> list[str]:
+        return [feed.source.order() for feed in self._feeds]
+
+    @functools.cached_property
     def _model(self) -> dict[str, Any]:
         return identity.describe_model(self._roles.tracked(), getattr(self._roles.model, "__dict__", {}).get("loss"))
 
@@ -169,6 +190,10 @@ class Keeper:
 
 def tell(message: str) -> None:
     print(f"safetrain: {message}", file=sys.stderr, flush=True)
+
+
+def _warn_inexact(reason: str) -> None:
+    warnings.warn(f"This fit can be resumed, but not exactly: {reason}.", SafeTrainWarning, stacklevel=3)
 
 
 def _emergency_directory() -> Path:

@@ -35,13 +35,21 @@ def paths_in(code: CodeType) -> tuple[tuple[Path, ...], frozenset[str]]:
             *others, last = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
             paths += [Path("local", name, ()) for name in others]
             paths.append(Path("local", last, _hops(instructions[index + 1 :])))
-    words = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
+    # What tf.numpy_function calls runs on every step, as plain Python, and may change what it likes.
+    paths = [path for before, path in zip([None, *paths], paths, strict=False) if not _runs_python(before)]
+    words = set(code.co_names)
+    if words & {"getattr", "hasattr"}:
+        words |= {constant for constant in code.co_consts if isinstance(constant, str)}
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner_paths, inner_words = paths_in(constant)
             paths += [path for path in inner_paths if path.scope == "global" or path.root in constant.co_freevars]
             words |= inner_words
     return tuple(dict.fromkeys(paths)), frozenset(words)
+
+
+def _runs_python(path: Path | None) -> bool:
+    return path is not None and (path.hops[-1].key if path.hops else path.root) in ("numpy_function", "py_function")
 
 
 def _hops(following: list[dis.Instruction]) -> tuple[Hop, ...]:

@@ -21,7 +21,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import graphs, models
 from safetrain.state.bytecode import Hop, paths_in
 
 OWNERS = (
@@ -50,6 +50,8 @@ class Reach:
 
     def __init__(self, roots: Mapping[str, Any], *, ignore: Any = None) -> None:
         self.owners: dict[str, Any] = {}
+        self.traced: list[Any] = []
+        """The `tf.function`s that it calls."""
         self.generators: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         self._readers: list[tuple[Callable[[], Any], Any]] = []
@@ -125,7 +127,7 @@ class Reach:
             self._visit_code(value, "", MISSING, depth)
         elif inspect.isroutine(value) and hasattr(value, "__self__"):
             self._visit(name, value.__self__, depth)
-        elif (wrapped := _wrapped(value)) is not None:
+        elif (wrapped := self._unwrap(value)) is not None:
             self._visit(name, wrapped, depth)
         elif isinstance(value, (types.SimpleNamespace, argparse.Namespace)) or self._is_users(type(value)):
             self._visit_object(name, value, depth)
@@ -160,12 +162,19 @@ class Reach:
 
     def _visit_method(self, name: str, function: Any, owner: Any, depth: int) -> None:
         while not (inspect.isfunction(function) and self._is_users(function)):
-            if (function := _wrapped(function)) is None:
+            if (function := self._unwrap(function)) is None:
                 self._visit(name, owner, depth)
                 return
         if (key := (id(function), id(owner))) not in self._seen:
             self._seen[key] = function, owner
             self._visit_code(function, name, owner, depth + 1)
+
+    def _unwrap(self, value: Any) -> Any:
+        wrapped = _wrapped(value)
+        body = getattr(wrapped, "__func__", wrapped)
+        if graphs.is_traced(value) and inspect.isfunction(body) and self._is_users(body):
+            self.traced.append(value)
+        return wrapped
 
     def _visit_code(self, function: Any, owner_name: str, owner: Any, depth: int) -> None:
         code = function.__code__
@@ -253,8 +262,8 @@ def _wrapped(value: Any) -> Any:
     """Return the function behind a property, a `tf.function` or a decorator."""
     if isinstance(value, property):
         return value.fget
-    if isinstance(value, tf.types.experimental.PolymorphicFunction):
-        return value.python_function
+    if graphs.is_traced(value):
+        return graphs.body_of(value)
     return inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
 
 

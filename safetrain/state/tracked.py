@@ -1,7 +1,7 @@
 """Everything that makes up a run's state, as named groups of variables and of Python objects."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import models
+from safetrain.data import nests
 from safetrain.state.reach import GENERATORS, OWNERS, Reach
 from safetrain.state.variables import distinct, raw, variables_of
 
@@ -57,6 +58,9 @@ class Tracked:
         """
         state = cls(objects={name: item for name, item in track.items() if not isinstance(item, OWNERS)})
         owners = Reach({**roots, **{name: item for name, item in track.items() if isinstance(item, OWNERS)}}).owners
+        for name, owner in list(owners.items()):
+            if isinstance(owner, tf.Module) or any(owner is item for item in track.values()):
+                owners.update(_held_by(name, owner, {id(known) for known in owners.values()}))
         state.layers = {name: owner for name, owner in owners.items() if isinstance(owner, keras.Layer)}
         compiled = {f"{name}.optimizer": getattr(layer, "optimizer", None) for name, layer in state.layers.items()}
         state.optimizers = _once({**compiled, **owners}, keras.Optimizer)
@@ -105,6 +109,21 @@ def set_state(item: Any, state: Any) -> None:
         item.setstate(state)
     else:
         item.set_state(state)
+
+
+def _held_by(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yield the models and optimizers among an owner's attributes, which its own `variables` may leave out."""
+    if not isinstance(owner, (keras.Layer, tf.Module)):
+        return
+    for attribute, value in vars(owner).items():
+        for number, item in enumerate(
+            nests.flatten(value)[0] if not attribute.startswith(("_self_", "_parent")) else ()
+        ):
+            if isinstance(item, (keras.Layer, keras.Optimizer, tf.Module)) and id(item) not in seen:
+                seen.add(id(item))
+                if isinstance(owner, tf.Module) or not isinstance(item, keras.Layer):  # a layer lists its sublayers
+                    yield f"{name}.{attribute}[{number}]", item
+                yield from _held_by(f"{name}.{attribute}[{number}]", item, seen)
 
 
 def _has_state(item: Any) -> bool:

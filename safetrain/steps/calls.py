@@ -188,8 +188,7 @@ class Calls:
             return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
 
         def make() -> Trace:
-            owners = [getattr(function, "__self__", None), *reach().owners.values()]
-            with inlined(owners, compiled_too=self._planner.jit.forced):
+            with inlined(reach().traced, compiled_too=self._planner.jit.forced):
                 return Trace(body, signature, self._planner.jit, differentiable=True)
 
         trace = trace_twice(self._name, _WAY_OUT, make, reach)

@@ -96,8 +96,8 @@ def step(  # type: ignore[misc]
     def decorate(function: Callable[..., Any]) -> SafeStep:
         if not callable(function):
             raise TypeError(f"`step` takes a function, but got {function!r}. Pass its options by keyword.")
-        if isinstance(function, tf.types.experimental.PolymorphicFunction):
-            function = function.python_function
+        if graphs.is_traced(function):
+            function = graphs.body_of(function)
         _settings(function, **options)  # checks them
         return SafeStep(function, options)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
@@ -30,12 +31,12 @@ class FunctionStep(Step):
             raise TypeError(
                 f"`{name}` must be a function of one batch, but is {function!r}. Pass it without calling it."
             )
-        is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
-        self._asks_for_xla = is_traced and graphs.asks_for_xla(function)
-        self.function = function.python_function if is_traced else function  # type: ignore[attr-defined]
+        self._asks_for_xla = graphs.is_traced(function) and graphs.asks_for_xla(function)
+        self.function = graphs.body_of(function) if graphs.is_traced(function) else function
         self.name = name
         self._roots = {name: self.function, **roots}
         self._means: dict[str, keras.metrics.Mean] = {}
+        self._not_running: set[str] = set()
         self._metrics: list[keras.Metric] = []
         self._optimizers: list[keras.Optimizer] = []
         self._reach: Reach | None = None
@@ -53,12 +54,14 @@ class FunctionStep(Step):
             self._find_parts(None)
             self._checked = True
         logs = self._metric_results()
-        # A step that returns its metric's result has returned a running value, which mustn't be averaged again.
-        return {**self._averages({name: value for name, value in returned.items() if name not in logs}, batch), **logs}
+        # A value taken from a metric's result is a running one already, and mustn't be averaged again.
+        own = {name: value for name, value in returned.items() if name not in logs}
+        running = {name: value for name, value in own.items() if self._is_running(name, value, logs)}
+        return {**self._averages(own, batch), **running, **logs}
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         def make() -> Trace:
-            with inlined(self.reach().owners.values(), compiled_too=jit.forced):
+            with inlined(self.reach().traced, compiled_too=jit.forced):
                 return Trace(self, layout, jit, resumable=self.resumable)
 
         if self._checked:
@@ -94,7 +97,8 @@ class FunctionStep(Step):
         if self.replicas is None:
             return latest
         # Each replica logs its own running values; read from here, a metric covers them all.
-        results = {**{name: mean.result() for name, mean in self._means.items()}, **self._metric_results()}
+        means = {name: self._means[name].result() for name in sorted(self._not_running)}
+        results = {**latest, **means, **self._metric_results()}
         return {name: results[name] for name in latest}
 
     def leaf_names(self, layout: Layout) -> list[str]:
@@ -114,11 +118,23 @@ class FunctionStep(Step):
             else (jit, reason)
         )
 
+    def _is_running(self, name: str, value: tf.Tensor, results: Logs) -> bool:
+        if tf.executing_eagerly():  # with no graph to read, it counts as running while it equals some result
+            running = any(np.array_equal(value, result) for result in results.values())
+        else:
+            running = graphs.depends_on(value, [raw(each) for metric in self._metrics for each in variables_of(metric)])
+        if not running:
+            self._not_running.add(name)
+        return name not in self._not_running
+
     def _metric_results(self) -> Logs:
-        logs = {}
+        logs: Logs = {}
         for metric in self._metrics:
             result = metric.result()
-            logs.update(result if isinstance(result, dict) else {metric.name: result})
+            named = result if isinstance(result, dict) else {metric.name: result}
+            if twice := named.keys() & logs.keys():
+                raise ValueError(f"`{self.name}` updates two metrics named {min(twice)!r}. Give each its own `name`.")
+            logs.update(named)
         return logs
 
     def _spread(self, batch: Any) -> tuple[Any, ...]:

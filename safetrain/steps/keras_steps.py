@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from safetrain._private import graphs, models
 from safetrain.data.layout import Layout
+from safetrain.state.reach import Reach
 from safetrain.steps.inlining import inlined, traced_method
 from safetrain.steps.protocol import Logs, Options, Step
 from safetrain.steps.tracing import Jit, Trace
@@ -22,7 +23,9 @@ class KerasStep(Step):
         return getattr(self._model, self.name)(batch)
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
-        with inlined([self._model], compiled_too=jit.forced, always=self.name):
+        own = traced_method(self._model, self.name)
+        reached = Reach({"model": self._model, "step": getattr(self._model, self.name)}).traced
+        with inlined([*reached, *([own] if own else [])], compiled_too=jit.forced, always=own):
             made = self.replicas and self.replicas.variables_made
             trace = Trace(self, layout, jit, resumable=self.resumable)
             # As tf.function does, leave out whatever ran only to build the model.

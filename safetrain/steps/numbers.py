@@ -34,7 +34,7 @@ class Numbers:
         """Yield ways to pass these places, those with the most tensors first, and last of all none."""
         floats = list(dict.fromkeys([tf.as_dtype(keras.config.floatx()), tf.float64]))
         ladders = [
-            [dtype for dtype in (tf.int32, tf.int64, *floats, None) if _fits(numbers[place], dtype)] for place in places
+            [dtype for dtype in (tf.int64, tf.int32, *floats, None) if _fits(numbers[place], dtype)] for place in places
         ]
         ways = sorted(itertools.islice(itertools.product(*ladders), 256), key=lambda way: sum(d is None for d in way))
         for way in dict.fromkeys([*ways[:_MOST_ATTEMPTS], (None,) * len(places)]):

@@ -7,7 +7,9 @@ import keras
 import tensorflow as tf
 
 from safetrain._private import models
+from safetrain.state.reach import Reach
 from safetrain.state.tracked import Tracked, check_track
+from safetrain.state.variables import global_seed_state
 from safetrain.steps.function_steps import FunctionStep
 from safetrain.steps.keras_steps import KerasStep
 from safetrain.steps.plans import Plan
@@ -35,6 +37,7 @@ class Roles:
         self._scope = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
         self._replicas: Replicas | None = None
         self._placed_for: object = None
+        self._options = options
         named = {} if model is None else {"model": model}
         functions = {"train_step": train_step, "eval_step": eval_step}
         own = {
@@ -75,13 +78,21 @@ class Roles:
         self._place(self._predict)
         return self._predict
 
+    def read_by_step(self) -> Reach:
+        """Return what a training function reads from outside; nothing, for a compiled model."""
+        step = self._train and self._train.step
+        return Reach({"train_step": step.function} if isinstance(step, FunctionStep) else {})
+
     def tracked(self) -> Tracked:
         runners = [runner for runner in (self._train, self._test) if runner]
+        captured = [variable for runner in runners for trace in runner.traces for variable in trace.variables]
+        if self._options.resumable and self._train and self._train.step.eager_reason(self._options):
+            captured = [global_seed_state()]  # no trace shows whether the step draws from it
         return Tracked.of(
             self._roots,
             self.track,
             metrics=self._train.step.metrics() if self._train else [],
-            captured=[variable for runner in runners for trace in runner.traces for variable in trace.variables],
+            captured=captured,
             scratch=self._test.step.metrics() if self._test else [],
         )
 

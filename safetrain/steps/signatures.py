@@ -36,14 +36,17 @@ class Signatures:
         return family is not None and any(axis for _, axis in _differing(layout, family.first) - family.varying)
 
     def relax(self, layout: Layout, *, fully: bool = False) -> Layout:
-        """Note `layout`, and return the one to trace for it. `fully` opens every axis that has varied."""
+        """Note `layout`, and return the one to trace for it. `fully` opens in all leaves what varied in any."""
         family = self._families.setdefault(_without_sizes(layout), _Family(layout))
         family.varying |= _differing(layout, family.first)
         sizes = tuple(form.shape[0] for form in layout.forms if form.shape)
         if sizes not in family.batch_sizes and len(family.batch_sizes) < self._batch_sizes:
             family.batch_sizes.append(sizes)
+        if fully:
+            axes = {axis for _, axis in family.varying}
+            return _opened(layout, {(position, axis) for position in range(len(layout.leaves)) for axis in axes})
         static = set()
-        if sizes in family.batch_sizes and not fully:
+        if sizes in family.batch_sizes:
             static = {0, 1} if self._bucketed and sizes == family.batch_sizes[0] else {0}
         return _opened(layout, {(position, axis) for position, axis in family.varying if axis not in static})
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from safetrain import Checkpoint, CheckpointError, SafeTrainer
 from safetrain.errors import SafeTrainWarning
-from tests.training.zoo import assert_close, assert_identical, classifier, data
+from tests.training.zoo import assert_close, assert_identical, classifier, data, linear
 
 FORMATS = Path(__file__).parent / "formats"
 X, Y = data(16)
@@ -56,6 +56,21 @@ def test_a_loop_of_the_users_resumes_exactly_with_an_unbuilt_optimizer():
 
     loop(2, "stopped")
     assert_identical(loop(4, "stopped"), loop(4, "undisturbed"))
+
+
+def test_models_and_optimizers_that_a_tracked_object_holds_are_saved():
+    def make():
+        module = tf.Module()
+        module.net = linear()
+        module.net.extra = {"critic": keras.optimizers.SGD()}
+        return module, [module.net.weights[0], module.net.extra["critic"].iterations]
+
+    (module, variables), (other, restored) = make(), make()
+    for variable in variables:
+        variable.assign(variable + 3)
+    Checkpoint("run", module).save(1)
+    Checkpoint("run", other).restore()
+    assert_identical([each.numpy() for each in restored], [each.numpy() for each in variables])
 
 
 VALUES = st.recursive(

@@ -155,6 +155,16 @@ def test_a_pydataset_gets_its_hooks_and_its_workers_see_their_effect(options):
     assert trainer.model.take() == [100, 101, 202, 203]
 
 
+def test_a_dataset_may_have_any_structure_for_an_overridden_step():
+    class Fourth(Recorder):
+        def train_step(self, batch):
+            return super().train_step(batch[3])
+
+    model = Fourth()
+    SafeTrainer(model).fit(tf.data.Dataset.from_tensors((0, 0, 0, numbered(2))), shuffle=False, verbose=0)
+    assert model.take() == [0, 1]
+
+
 def test_a_data_loader_is_known_by_its_class_name_and_iterated_afresh():
     methods = {
         "__module__": "torch.utils.data",

@@ -30,6 +30,25 @@ def test_inner_graphs_and_compiled_calls():
     assert graphs.asks_for_xla(inner) and not graphs.asks_for_xla(tf.function(tf.sin))
 
 
+def test_body_of_a_method():
+    class Owner:
+        @tf.function
+        def method(self):
+            pass
+
+    owner = Owner()
+    assert graphs.is_traced(owner.method) and graphs.body_of(owner.method).__self__ is owner
+
+
+def test_a_schedule_and_a_metrics_direction():
+    schedule = keras.optimizers.schedules.CosineDecay(1.0, 9)
+    assert [models.schedule_of(keras.optimizers.SGD(rate)) for rate in (schedule, 0.1)] == [schedule, None]
+    assert (
+        models.is_higher_better(keras.metrics.AUC())
+        and models.is_higher_better(keras.metrics.MeanSquaredError()) is False
+    )
+
+
 def test_replace_uses():
     def body(x):
         result = -(sine := tf.sin(x))

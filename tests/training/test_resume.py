@@ -210,6 +210,7 @@ def test_another_runs_checkpoint_is_refused_and_left_alone():
         ({"units": 3}, {"y": X[:, :3]}, "its data is"),
         ({"activation": "relu"}, {}, "relu"),
         ({"loss": "mae"}, {}, "loss is mse"),
+        ({}, {"epochs": 0}, "only 0 epochs"),
         ({"optimizer": "adam"}, {}, "another run"),
         ({"optimizer": keras.optimizers.SGD(0.5)}, {}, "learning rate"),
     ]:
@@ -225,14 +226,63 @@ def test_another_runs_checkpoint_is_refused_and_left_alone():
     assert [path.name for path in Path("run").glob("*.npz")] == ["safetrain-fit1-00000002.npz"]
 
 
-def test_another_fold_of_a_dataset_is_refused():
-    def fold(start):
-        dataset = tf.data.Dataset.from_tensor_slices(numbered(8) + start).shuffle(8).batch(2)
-        SafeTrainer(Recorder(), checkpoint_dir="run").fit(dataset, shuffle=False, verbose=0)
+def fit_with_checkpoints(dataset):
+    SafeTrainer(Recorder(), checkpoint_dir="run").fit(dataset.batch(2), shuffle=False, verbose=0)
 
-    fold(0)
+
+@pytest.mark.parametrize(
+    "fold",
+    [
+        lambda k: tf.data.Dataset.from_tensor_slices(numbered(8) + k),
+        lambda k: rows().filter(lambda row: row[0] % 2 == k),
+    ],
+)
+def test_another_fold_of_a_dataset_is_refused(fold):
+    fit_with_checkpoints(fold(0))
     with pytest.raises(CheckpointError, match="its data is"):
-        fold(8)
+        fit_with_checkpoints(fold(1))
+
+
+def test_the_same_files_in_another_order_resume_with_a_warning():
+    def listed(names):
+        return tf.data.Dataset.from_tensor_slices(names).map(lambda name: tf.strings.length(name)[None])
+
+    fit_with_checkpoints(listed(["a", "bb"]))
+    with pytest.warns(SafeTrainWarning, match="another order"):
+        fit_with_checkpoints(listed(["bb", "a"]))
+
+
+def test_a_step_that_reads_another_number_or_a_loss_with_another_setting_is_another_run():
+    def job(weight):
+        variable, optimizer = tf.Variable(0.0), keras.optimizers.SGD()
+        trainer = SafeTrainer(
+            train_step=lambda: optimizer.apply([tf.constant(weight)], [variable]), checkpoint_dir="step"
+        )
+        trainer.fit(steps_per_epoch=1, verbose=0)
+
+    def compiled(delta):
+        SafeTrainer(other_model(loss=keras.losses.Huber(delta)), checkpoint_dir="run").fit(X[:4], Y[:4], verbose=0)
+
+    for run, message in [(job, "`weight` is 1.0"), (compiled, "delta=1.0")]:
+        run(1.0)
+        with pytest.raises(CheckpointError, match=message):
+            run(2.0)
+
+
+def test_an_eager_step_resumes_keras_global_seed_and_names_an_untracked_generator():
+    def job(extra, **options):
+        keras.utils.set_random_seed(0)
+        trainer = SafeTrainer(train_step=lambda: keras.random.normal(()), run_eagerly=True, **options)
+        return trainer.fit(steps_per_epoch=2, epochs=2, callbacks=extra, verbose=0).history
+
+    expected = job([], checkpoint_dir="undisturbed")
+    with pytest.raises(Crash):
+        job([at_call(2, "on_epoch_begin", crash)], checkpoint_dir="run")
+    assert job([], checkpoint_dir="run") == expected
+
+    rng = np.random.default_rng(0)
+    with pytest.warns(SafeTrainWarning, match="`rng`.*`track`"):
+        SafeTrainer(train_step=lambda: rng.random(), run_eagerly=True, checkpoint_dir="rng").fit(steps_per_epoch=1)
 
 
 def test_a_second_fit_in_the_directory_is_locked_out():
@@ -252,6 +302,7 @@ def test_a_second_fit_in_the_directory_is_locked_out():
         (lambda x: tf.random.normal([]), lambda: numbered(2), "RandomStandardNormal.*tf.random.Generator"),
         (lambda x: None, lambda: iter([numbered(2)]), "generator can't be rewound"),
         (lambda x: None, lambda: rows().map(lambda x: x + tf.random.uniform([])), "RandomUniform.*stateless"),
+        (lambda x: None, lambda: rows().map(tf.abs, num_parallel_calls=2, deterministic=False), "deterministic=False"),
         (lambda x: None, lambda: (tf.random.set_seed(None), rows().shuffle(4))[1], "without a seed"),
     ],
 )

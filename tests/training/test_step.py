@@ -98,6 +98,25 @@ def test_frozen_python_is_an_error_here_too():
         safetrain.step(lambda x: kept.append(x))(ONES)
 
 
+def test_python_behind_numpy_function_and_a_key_named_like_an_attribute_are_no_staleness():
+    class World:
+        turn = 0
+
+        def advance(self):
+            self.turn += 1
+            return np.int64(self.turn)
+
+    world = World()
+    play = safetrain.step(lambda owner: {"steps": tf.numpy_function(world.advance, [], tf.int64)}, max_traces=1)
+    learner = Learner(1.0)
+    assert [int(play(learner)["steps"]) for learner.steps in range(3)] == [1, 2, 3]
+
+
+def test_a_varying_int_does_not_overflow():
+    product = safetrain.step(lambda step: tf.cast(step * 100_000, tf.float32))
+    assert [float(product(step)) for step in (1, 30_000)] == [1e5, 3e9]
+
+
 def test_a_signature_fixes_one_trace_and_is_checked():
     total = safetrain.step(
         lambda x, power: tf.reduce_sum(x**power), signature=[tf.TensorSpec([None]), tf.TensorSpec([])]

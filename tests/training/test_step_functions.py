@@ -54,11 +54,11 @@ def test_metrics_that_a_step_updates_are_logged_and_reset_each_epoch(eager):
     def train_step(batch):
         rows.update_state(tf.shape(batch["x"])[0])
         mean.update_state(batch["x"])
-        return {"mean": mean.result(), "largest": tf.reduce_max(batch["x"]), "one": 1}
+        return {"mean": mean.result(), "alias": mean.result(), "largest": tf.reduce_max(batch["x"]), "one": 1}
 
     trainer = SafeTrainer(train_step=train_step, track=[idle], run_eagerly=eager)
     history = trainer.fit({"x": np.arange(5.0)}, batch_size=4, epochs=2, shuffle=False, verbose=0).history
-    assert_close(history, {"rows": [5, 5], "mean": [2, 2], "largest": [3.2, 3.2], "one": [1, 1]})
+    assert_close(history, {"rows": [5, 5], "mean": [2, 2], "alias": [2, 2], "largest": [3.2, 3.2], "one": [1, 1]})
 
 
 def test_callbacks_work_with_no_model_at_all():
@@ -129,7 +129,12 @@ def freezers():
     def array(x):
         cells[0] += 1
 
+    @tf.function
+    def helper(x):
+        losses.append(x)
+
     return {
+        "adds to or removes from": lambda x: helper(x),
         "`count`.*tf.Variable": closure,
         "`COUNT`": module_level,
         "`total`": running_total,
@@ -234,6 +239,45 @@ def test_a_value_that_a_batch_hook_changes_is_seen_by_the_next_step_up_to_the_ca
 def test_a_bad_step_gets_its_cause_and_its_fix(train_step, options, error, message):
     with pytest.raises(error, match=message):
         SafeTrainer(train_step=train_step).fit(**{"x": X, "y": Y, "verbose": 0, **options})
+
+
+class Tutorial:
+    def __init__(self):
+        self.layer, self.optimizer = keras.layers.Dense(1), keras.optimizers.SGD(0.1)
+        self.accuracy, self.scale = keras.metrics.BinaryAccuracy("hits"), 1.0
+
+    @tf.function(jit_compile=True)
+    def scaled(self):
+        return tf.constant(self.scale)
+
+    @tf.function
+    def step(self, x, y):
+        self.accuracy.update_state(y > 0, self.layer(x))
+        self.optimizer.apply([tf.ones_like(weight) for weight in self.layer.weights], self.layer.weights)
+        return {"scale": self.scaled(), "wide": x.dtype == tf.float64}
+
+
+def test_a_tf_function_method_is_unwrapped_with_its_instance_and_its_helpers_never_go_stale():
+    owner = Tutorial()
+    trainer = SafeTrainer(train_step=owner.step)
+    stopping = callbacks.EarlyStopping("hits")
+    for owner.scale in (1.0, 2.0):
+        history = trainer.fit(tf.constant(X), Y, callbacks=[stopping], verbose=0).history
+        assert (history["scale"], history["wide"], len(history["hits"])) == ([owner.scale], [1], 1)
+    assert stopping.mode == "max" and "2 variables and 1 optimizers" in repr(trainer.snapshot())
+    assert type(vars(Tutorial)["scaled"]) is type(tf.function(abs))
+
+
+def test_two_metrics_of_one_name_are_refused():
+    first, second = keras.metrics.Sum(name="total"), keras.metrics.Sum(name="total")
+    with pytest.raises(ValueError, match="two metrics named 'total'"):
+        SafeTrainer(train_step=lambda x: (first(x), second(x), None)[-1]).fit(X)
+
+
+def test_many_lengths_that_start_to_vary_one_by_one_stay_under_the_cap():
+    batches = (tuple(np.ones((2, 1 + (feature < step))) for feature in range(6)) for step in range(7))
+    trainer = SafeTrainer(train_step=lambda *features: None, max_traces=3)
+    assert trainer.fit(batches, shuffle=False, verbose=0).epoch == [0]
 
 
 def sentences(lengths):
