@@ -20,6 +20,7 @@ class FeedbackAutoencoder(keras.Model):
         self.feedback = safetrain.StateBuffer((1, features), length=depth)
         self.encoder = keras.layers.Dense(8, "tanh")
         self.decoder = keras.layers.Dense(features)
+        self.mean_loss = keras.metrics.Mean(name="loss")
 
     def build(self, input_shape):
         self.encoder.build((1, self.features * (1 + self.depth)))
@@ -40,7 +41,12 @@ class FeedbackAutoencoder(keras.Model):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(self(sequence) - sequence))
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-        return {"loss": loss}
+        self.mean_loss.update_state(loss)
+        return {"loss": self.mean_loss.result()}
+
+    @property
+    def metrics(self):
+        return [self.mean_loss]
 
     def get_config(self):
         return super().get_config() | {"features": self.features, "depth": self.depth}

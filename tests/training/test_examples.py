@@ -72,7 +72,7 @@ def test_the_feedback_buffer_learns_with_the_users_callbacks():
     model, history = feedback_buffer.main(sequences=40, epochs=2)
     assert heap_mib() - before < 100  # compiling on each step, as model.fit does, keeps several times that
     assert "call" not in vars(model)
-    assert history.history["loss"][-1] < 0.2
+    assert 0 < history.history["loss"][1] < history.history["loss"][0] / 2
     assert not model.feedback.read().numpy().any()
 
 
