@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from safetrain._private import models
+from safetrain.data import nests
 from safetrain.state.tracked import Tracked
 
 # Settings that change what a layer computes without changing the shapes of its weights.
@@ -20,15 +21,15 @@ _CONFIGURED = (keras.Loss, keras.Regularizer, keras.optimizers.schedules.Learnin
 def describe_model(tracked: Tracked, compiled_loss: Any) -> dict[str, Any]:
     """Describe built models and their optimizers, by class and settings. Generated names differ, so are left out."""
     layers = {id(layer): layer for top in tracked.layers.values() for layer in models.all_layers(top)}
-    described: dict[str, Any] = {"number of layers": len(layers), "loss": _name(compiled_loss)}
+    described: dict[str, Any] = {"number of layers": len(layers), **_entries("loss", compiled_loss)}
     for number, layer in enumerate(layers.values(), 1):
         described[f"layer {number}"] = type(layer).__name__
         for name in filter(vars(layer).__contains__, _LAYER_SETTINGS):
-            described[f"layer {number}'s {name}"] = _name(getattr(layer, name))
+            described |= _entries(f"layer {number}'s {name}", getattr(layer, name))
     for number, optimizer in enumerate(tracked.optimizers.values(), 1):
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         described[f"optimizer {number}"] = type(inner).__name__
-        described[f"optimizer {number}'s schedule"] = _name(models.schedule_of(inner))
+        described |= _entries(f"optimizer {number}'s schedule", models.schedule_of(inner))
         settings = {name: value for name, value in vars(inner).items() if isinstance(value, (bool, int, float))}
         described |= {
             f"optimizer {number}'s {name}": settings[name] for name in settings if name[0] != "_" and name != "built"
@@ -55,17 +56,14 @@ def difference(saved: dict[str, Any], present: dict[str, Any]) -> str | None:
     return next((f"its {name} is {saved[name]}, and this run's is {present[name]}" for name in differing), None)
 
 
-def _name(value: Any) -> str:
-    if isinstance(value, (list, tuple)):
-        return f"[{', '.join(map(_name, value))}]"
-    if isinstance(value, dict):
-        return _name(sorted(value.items()))
-    if value is None or isinstance(value, (int, float, str)):
-        return str(value)
-    config = value.get_config() if isinstance(value, _CONFIGURED) and _has_config(value) else {}
-    numbers = [f"{name}={each}" for name, each in sorted(config.items()) if isinstance(each, (int, float))]
-    return getattr(value, "__name__", type(value).__name__) + (f"({', '.join(numbers)})" if numbers else "")
-
-
-def _has_config(value: Any) -> bool:
-    return type(value).__module__.startswith("keras.")  # a user's own may lack get_config
+def _entries(label: str, value: Any) -> dict[str, Any]:
+    """Give each setting an entry of its own, since another Keras release may have more or fewer of them."""
+    leaves, tree = nests.flatten(value)
+    entries: dict[str, Any] = {}
+    for name, leaf in zip(nests.leaf_names(tree, label), leaves, strict=True):
+        is_plain = leaf is None or isinstance(leaf, (int, float, str))
+        entries[name] = str(leaf) if is_plain else getattr(leaf, "__name__", type(leaf).__name__)
+        if isinstance(leaf, _CONFIGURED) and type(leaf).__module__.startswith("keras."):  # others may lack get_config
+            config = leaf.get_config()
+            entries |= {f"{name}'s {key}": each for key, each in config.items() if isinstance(each, (int, float))}
+    return entries

@@ -263,7 +263,7 @@ def test_a_step_that_reads_another_number_or_a_loss_with_another_setting_is_anot
     def compiled(delta):
         SafeTrainer(other_model(loss=keras.losses.Huber(delta)), checkpoint_dir="run").fit(X[:4], Y[:4], verbose=0)
 
-    for run, message in [(job, "`weight` is 1.0"), (compiled, "delta=1.0")]:
+    for run, message in [(job, "`weight` is 1.0"), (compiled, "delta is 1.0")]:
         run(1.0)
         with pytest.raises(CheckpointError, match=message):
             run(2.0)
