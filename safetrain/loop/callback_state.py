@@ -8,6 +8,7 @@ from typing import Any
 from keras import callbacks as built_in
 
 from safetrain._private import models
+from safetrain.state.tracked import has_state
 
 _REMEMBERED: dict[type, tuple[str, ...]] = {
     built_in.History: ("history", "epoch"),
@@ -27,7 +28,7 @@ def restore(callbacks: Sequence[Any], states: dict[str, Any]) -> None:
         if state := states.get(key):
             for name, value in state["attributes"].items():
                 setattr(callback, name, value)
-            if "own" in state and _keeps_its_own(callback):
+            if "own" in state and has_state(callback):
                 callback.set_state(state["own"])
 
 
@@ -47,7 +48,7 @@ def _keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
     """Name the callbacks with a state by class and count, so that adding a logger to a run shifts nothing."""
     keyed: dict[str, Any] = {}
     for callback in callbacks:
-        if isinstance(callback, (*_REMEMBERED, built_in.CSVLogger)) or _keeps_its_own(callback):
+        if isinstance(callback, (*_REMEMBERED, built_in.CSVLogger)) or has_state(callback):
             name = type(callback).__name__
             keyed[f"{name} {sum(key.split()[0] == name for key in keyed) + 1}"] = callback
     return keyed
@@ -58,10 +59,6 @@ def _state(callback: Any) -> dict[str, Any]:
     state: dict[str, Any] = {"attributes": {name: getattr(callback, name) for name in names if hasattr(callback, name)}}
     if isinstance(callback, built_in.CSVLogger) and os.path.isfile(callback.filename):
         state["file_size"] = os.path.getsize(callback.filename)
-    if _keeps_its_own(callback):
+    if has_state(callback):
         state["own"] = callback.get_state()
     return state
-
-
-def _keeps_its_own(callback: Any) -> bool:
-    return hasattr(callback, "get_state") and hasattr(callback, "set_state")

@@ -23,7 +23,7 @@ def check_track(track: Any) -> dict[str, Any]:
         }
     if isinstance(track, (list, tuple)):
         return check_track(dict(enumerate(track)))
-    if isinstance(track, (*OWNERS, *GENERATORS)) or track is random or _has_state(track):
+    if isinstance(track, (*OWNERS, *GENERATORS)) or track is random or has_state(track):
         return {"track": track}
     raise TypeError(
         f"`track` can't save a {type(track).__name__}. It takes models, layers, optimizers, metrics, variables, "
@@ -126,7 +126,7 @@ def _held_by(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
                 yield from _held_by(f"{name}.{attribute}[{number}]", item, seen)
 
 
-def _has_state(item: Any) -> bool:
+def has_state(item: Any) -> bool:
     return callable(getattr(item, "get_state", None)) and callable(getattr(item, "set_state", None))
 
 

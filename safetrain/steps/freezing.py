@@ -6,14 +6,13 @@ import pickle
 import random
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.errors import TraceError
 from safetrain.state.reach import Reach
+from safetrain.state.tracked import get_state
 from safetrain.steps.tracing import Trace
 
 _HOLD_IN_A_VARIABLE = "Hold it in a tf.Variable and update it with assign_add"
@@ -82,14 +81,8 @@ def explained(name: str, way_out: str) -> Iterator[None]:
 
 
 def _states(reach: Reach) -> dict[str, bytes]:
-    def state(source: Any) -> Any:
-        if isinstance(source, np.random.Generator):
-            return source.bit_generator.state
-        if isinstance(source, random.SystemRandom):
-            return None
-        return source.getstate() if isinstance(source, random.Random) else source.get_state()
-
-    return {name: pickle.dumps(state(source)) for name, source in reach.generators.items()}
+    stateful = {name: each for name, each in reach.generators.items() if not isinstance(each, random.SystemRandom)}
+    return {name: pickle.dumps(get_state(source)) for name, source in stateful.items()}
 
 
 def _constants(graph: tf.Graph) -> collections.Counter[tuple[str, str, int]]:
