@@ -16,7 +16,7 @@ from typing import Any
 from safetrain.doctor.diagnosis import Diagnosis
 from safetrain.doctor.page import render
 from safetrain.doctor.report import FAILURE, Report
-from safetrain.memory import parse_size
+from safetrain.runs import command_line
 from safetrain.runs.restarts import Restarts
 from safetrain.runs.supervisor import Supervisor
 
@@ -36,23 +36,15 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="N",
         help="stop the script after this long, not counting the import of TensorFlow (default 30)",
     )
-    parser.add_argument(
-        "--memory-limit",
-        type=_memory_limit,
-        metavar="SIZE",
-        help='such as 8GiB or 80%%; "auto", the default, acts only when the machine or the container runs out',
-    )
+    command_line.add_memory_limit(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, and send the script's output to stderr")
     parser.add_argument("--report", type=_page_path, metavar="FILE.html", help="also write a page with charts")
-    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args]", help="passed on unchanged")
+    command_line.add_script(parser)
 
     def doctor(args: argparse.Namespace) -> int:
-        script = args.script[1:] if args.script[:1] == ["--"] else args.script
-        if not script:
-            parser.error("name the script to watch")
+        script = command_line.checked_script(parser, args.script)
         if not os.path.isfile(script[0]):
-            hint = " Leave out the interpreter: safetrain uses its own." if "python" in script[0] else ""
-            parser.error(f"there is no script {script[0]!r} in {os.getcwd()}.{hint}")
+            parser.error(f"{script[0]!r} is not a file, and the doctor reads the script's lines. Name a .py file.")
         report = examine(script, seconds=args.seconds, limit=args.memory_limit, keep_stdout_clean=args.json)
         print(report.to_json() if args.json else _printable(f"\n{report.to_text()}"))
         try:
@@ -104,13 +96,6 @@ def _seconds(text: str) -> float:
         if 0 < (seconds := float(text)) < math.inf:
             return seconds
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds.")
-
-
-def _memory_limit(text: str) -> int | None:
-    try:
-        return None if text == "auto" else parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _page_path(text: str) -> Path:

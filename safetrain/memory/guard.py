@@ -12,7 +12,7 @@ from safetrain.memory.growth import Growth
 from safetrain.memory.limits import KillLimit, Limit, MachineLimit, StatedLimit
 from safetrain.memory.room import capacity
 from safetrain.memory.sentry import Sentry
-from safetrain.memory.sizes import Size, format_size, parse_size
+from safetrain.memory.sizes import Size, format_size, parse_limit
 from safetrain.memory.supervision import Supervision, request_restart_if_memory_ends_the_program
 from safetrain.memory.tree import ProcessTree
 from safetrain.memory.usage import memory_usage, trim
@@ -51,7 +51,7 @@ class MemoryGuard:
     def __init__(self, limit: Size | None = "auto", *, kill: bool = False) -> None:
         if limit is None and kill:
             raise ValueError('kill=True needs a limit, but limit=None turns the guard off. Pass a size or "auto".')
-        self.limit = None if limit is None or limit == "auto" else parse_size(limit)
+        self.limit = parse_limit(limit)
         self._limits = [] if limit is None else _limits_around(self.limit)
         self._kill = kill
         self._likely_cause: Callable[[], str | None] = lambda: None

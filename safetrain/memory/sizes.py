@@ -44,6 +44,11 @@ def parse_size(size: Size) -> int:
     return nbytes
 
 
+def parse_limit(limit: Size | None) -> int | None:
+    """Return the bytes in a limit, or None for "auto" and None, which state no number."""
+    return None if limit is None or limit == "auto" else parse_size(limit)
+
+
 def format_size(n: int) -> str:
     """Return a number of bytes as people read it, such as "312 MiB" or "1.5 GiB"."""
     value, unit = float(n), "B"

@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from safetrain import metal
 from safetrain.errors import MemoryLimitError
-from safetrain.memory import Size, parse_size
+from safetrain.memory.sizes import Size, parse_limit
 from safetrain.memory.supervision import Supervision, take_notes
 from safetrain.runs.attempt import Attempt
 from safetrain.runs.child import RESULT_ADVICE, Outcome, Surroundings, describe
@@ -62,7 +62,7 @@ def isolated(
         MemoryLimitError, TransferError, ChildTimeoutError, ChildCrashedError, ChildKilledError: From a call. The
             last four are in `safetrain.runs.errors`.
     """
-    limit = None if memory_limit is None or memory_limit == "auto" else parse_size(memory_limit)
+    limit = parse_limit(memory_limit)
     _check_timeout(timeout)
     Restarts(restarts)  # checks the number now
     if fn is None:

@@ -159,6 +159,7 @@ def test_the_script_runs_as_under_python_and_its_cleanup_runs_when_it_is_stopped
     [
         ([], "name the script"),
         (["absent.py"], "there is no script 'absent.py'"),
+        (["."], "'.' is not a file"),
         (["python", __file__], "Leave out the interpreter"),
         (["--seconds", "0", __file__], "not a positive number"),
         (["--seconds", "nan", __file__], "not a positive number"),

@@ -72,6 +72,12 @@ def test_arguments_streams_and_the_exit_code_pass_through(tmp_path):
     assert (result.returncode, result.stdout, result.stderr) == (7, f"__main__ {args} typed\n", "oh\n")
 
 
+def test_a_folder_runs_as_it_does_under_python(tmp_path):
+    (tmp_path / "__main__.py").write_text("print('ran')")
+    result = run_python(*RUN, "--", str(tmp_path))
+    assert (result.returncode, result.stdout) == (0, "ran\n")
+
+
 def test_a_crash_is_reported_as_a_shell_would_and_is_not_restarted(tmp_path):
     script = write_script(tmp_path, "import os; print('once', flush=True); os.kill(os.getpid(), 9)")
     result = run_python(*RUN, "--restarts", "2", script)
