@@ -12,7 +12,7 @@ from typing import Any
 from safetrain._private import counters
 from safetrain.leaks.counts import live_instances
 from safetrain.leaks.holders import Held, Walk, attributes, file_of, length
-from safetrain.leaks.sites import is_users, user_frames
+from safetrain.leaks.sites import is_users, user_frames, variables
 
 _GROWABLE = (list, dict, set, collections.deque)
 
@@ -61,10 +61,7 @@ def _scopes(ended: Iterable[types.FrameType]) -> Iterator[tuple[str, dict[str, A
     for frame in [*running, *ended]:
         code = frame.f_code
         if code.co_flags & inspect.CO_OPTIMIZED and is_users(code.co_filename):
-            names = frame.f_locals
-            yield f"{code.co_filename}\n{code.co_name}", dict(names)
-            if type(names) is dict:  # before Python 3.13 it is a snapshot, which would keep the values alive
-                names.clear()
+            yield f"{code.co_filename}\n{code.co_name}", variables(frame)
     for module in list(sys.modules.values()):
         if file := file_of(module):
             yield file, vars(module)

@@ -7,6 +7,7 @@ import re
 import site
 import sys
 import sysconfig
+import traceback
 from collections import Counter
 from collections.abc import Iterable
 from types import FrameType
@@ -21,6 +22,7 @@ _LIBRARIES = tuple(
     if folder != sys.prefix
 )
 _MAX_TRACED_LINES = 3000
+_OWN_REFERENCES = 3  # the frame's, our variable, and the argument of getrefcount
 _GENERATED = re.compile(r"[\\/](site|dist)-packages[\\/]|__autograph_generated_file|^<(frozen|attrs|decorator)")
 
 
@@ -57,6 +59,23 @@ def user_frames(frame: FrameType | None) -> Iterable[FrameType]:
         if is_users(file) and (file != "<string>" or frame.f_globals.get("__name__") == "__main__"):
             yield frame
         frame = frame.f_back
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of a function's variables."""
+    names = frame.f_locals
+    copy = dict(names)
+    # Before Python 3.13, `names` is a snapshot that stays with the frame and would keep the values alive. But it is
+    # also what `locals()` returns, and Python writes it back into the variables when a trace function returns.
+    if type(names) is dict and sys.getrefcount(names) <= _OWN_REFERENCES and not _waits_for_tracer(frame):
+        names.clear()
+    return copy
+
+
+def _waits_for_tracer(frame: FrameType) -> bool:
+    callbacks = (LineTracer._on_call.__code__, LineTracer._on_line.__code__)
+    running = (each for top in sys._current_frames().values() for each, _ in traceback.walk_stack(top))
+    return any(each.f_back is frame and each.f_code in callbacks for each in running)
 
 
 def here() -> Site | None:
