@@ -17,7 +17,6 @@ from safetrain.doctor.diagnosis import Diagnosis
 from safetrain.doctor.page import render
 from safetrain.doctor.report import FAILURE, Report
 from safetrain.runs import command_line
-from safetrain.runs.restarts import Restarts
 from safetrain.runs.supervisor import Supervisor
 
 
@@ -63,7 +62,7 @@ def examine(script: Sequence[str], *, seconds: float, limit: int | None, keep_st
         path = Path(folder, "report.json")
         options = {"report": str(path), "seconds": seconds, "limit": limit, "keep_stdout_clean": keep_stdout_clean}
         command = [sys.executable, "-m", "safetrain.doctor.child", json.dumps(options), *script]
-        code = Supervisor(command, limit=limit, restarts=Restarts(0)).run()
+        code = Supervisor(command, limit=limit, restarts=None).run()
         if path.exists():
             report = Report.from_json(path.read_text())
         else:

@@ -32,9 +32,12 @@ _KEYBOARD_SIGNALS = _signals("SIGINT", "SIGQUIT")
 
 
 class Supervisor:
-    """Runs a command with this process's streams and signals, and kills its process tree at `limit`."""
+    """Runs a command with this process's streams and signals, and kills its process tree at `limit`.
 
-    def __init__(self, command: Sequence[str], *, limit: int | None, restarts: Restarts) -> None:
+    Without `restarts` it runs the command once, and leaves any advice to its caller.
+    """
+
+    def __init__(self, command: Sequence[str], *, limit: int | None, restarts: Restarts | None) -> None:
         self._command = command
         self._limit = limit
         self._restarts = restarts
@@ -54,7 +57,7 @@ class Supervisor:
                     return code
                 tree.kill()  # whatever the script left running would count against the next attempt
                 _say(f"the script ended early: {reason.rstrip('.')}.")
-                if self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
+                if self._restarts is None or self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
                     return code
                 if refusal := self._restarts.take(notes["progress"]):
                     _say(refusal)

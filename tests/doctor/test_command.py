@@ -93,6 +93,13 @@ def test_a_leak_is_named_however_the_script_ends(doctor, source, options, ending
     assert report["seconds_left"] > 0
 
 
+def test_a_script_that_is_killed_at_the_limit_is_not_sent_to_the_doctor(doctor):
+    code, report, err = doctor("import time; data = b'x' * 2**28; time.sleep(20)", "--memory-limit=100MiB")
+    assert (code, report["ending"]) == (2, "memory")
+    assert "over its limit of 100 MiB" in err
+    assert "safetrain doctor" not in err
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows can't send SIGINT to one process")
 def test_ctrl_c_still_gets_a_report(start):
     process = start(leaking("print('now', flush=True)"))
