@@ -65,6 +65,7 @@ class Store:
     def write(self, state: Mapping[str, Any], variables: Mapping[str, Sequence[Any]], *, alone: bool = False) -> Path:
         """Add a checkpoint, and only then remove old ones: all of them, if it is to stand `alone`."""
         earlier = self._paths()
+        whole = [old for old in earlier if old not in self._damaged]
         path = self.directory / f"{self._prefix}{self._number(earlier[-1]) + 1 if earlier else 1:08}.npz"
         unfinished = self.directory / f"{self._prefix}unfinished"
         try:
@@ -75,7 +76,7 @@ class Store:
             os.replace(unfinished, path)
             _sync_directory(self.directory)
         except OSError as error:
-            kept = f"The last good one is {earlier[-1]}." if earlier else "There is no earlier one."
+            kept = f"The last good one is {whole[-1]}." if whole else "There is no earlier one."
             raise CheckpointError(
                 f"The checkpoint couldn't be written to {self.directory}: {error.strerror}. {kept} "
                 "Free some space or mend the directory, and run again."
@@ -83,7 +84,6 @@ class Store:
         finally:
             with contextlib.suppress(OSError):
                 unfinished.unlink()
-        whole = [old for old in earlier if old not in self._damaged]
         for old in set(earlier) - set([] if alone else whole[1 - _KEPT :]):
             old.unlink(missing_ok=True)
         return path
