@@ -80,9 +80,8 @@ def _problems(probe: Probe, tensorflow: str | None) -> Iterator[str]:
             "TensorFlow 2.18 keeps every model that model.fit has trained, even after clear_session(), and every "
             "generator given to Dataset.from_generator. Put each run of a sweep in safetrain.run_scope()."
         )
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64") and not metal.installed_version(
-        "tensorflow-metal"
-    ):
+    apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    if apple_silicon and not metal.installed_version("tensorflow-metal"):
         yield 'This Mac\'s GPU is unused. It needs Python 3.12 or earlier, and: pip install "safetrain[metal]".'
 
 

@@ -40,9 +40,8 @@ def wrong_results() -> str | None:
     @tf.function(autograph=False)
     def dense_relu(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # Keras has added the bias in both ways, and a plugin can fuse each differently.
-        return tf.nn.relu(tf.nn.bias_add(x @ kernel, bias)), tf.nn.relu(
-            tf.transpose(kernel) @ tf.transpose(x) + bias[:, None]
-        )
+        transposed = tf.transpose(kernel) @ tf.transpose(x) + bias[:, None]
+        return tf.nn.relu(tf.nn.bias_add(x @ kernel, bias)), tf.nn.relu(transposed)
 
     with tf.init_scope():
         by_bias_add, by_add = dense_relu(*map(tf.constant, (x, kernel, bias)))

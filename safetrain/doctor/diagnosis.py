@@ -69,10 +69,9 @@ class Diagnosis:
         for finding in self.findings:
             lines += ["", f"{finding.cause} ({self._rate(finding.mib_per_round)})"]
             if finding.where:
-                lines += [
-                    f"  where  {finding.where}{_in_brackets(finding.subject)}",
-                    *[f"           {finding.code}"] * bool(finding.code),
-                ]
+                lines.append(f"  where  {finding.where}{_in_brackets(finding.subject)}")
+                if finding.code:
+                    lines.append(f"           {finding.code}")
             for label, text in (("why", finding.evidence), ("fix", finding.fix)):
                 lines.append(_fill(f"  {label}    ", text))
         return "\n".join(lines)

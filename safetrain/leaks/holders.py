@@ -16,7 +16,7 @@ from safetrain.leaks.sites import is_users
 
 OP_BYTES = 6000  # what one op of a graph costs in Python and C++ together, roughly
 
-CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
+_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
 _LRU_CACHE = type(functools.lru_cache(len))
 _TRANSPARENT = frozenset({"builtins", "numpy", "datetime", "decimal", "_thread", "itertools", "_struct", "re"})
 _MAX_OBJECTS = 300_000
@@ -120,7 +120,7 @@ class Walk:
     def _children(self, item: Any) -> tuple[Iterable[tuple[str | None, object]], float]:
         """Return what an object refers to, with labels, and how many children each stands for."""
         kind = type(item)
-        if issubclass(kind, CONTAINERS):
+        if issubclass(kind, _CONTAINERS):
             return _items(item)
         if issubclass(kind, types.ModuleType | type | types.FunctionType):
             return self._code_children(item), 1
@@ -183,20 +183,25 @@ def _namespace(item: object) -> Any:
 
 
 def length(container: Any) -> int:
-    return next(base for base in CONTAINERS if issubclass(type(container), base)).__len__(container)
+    return _builtin_base(container).__len__(container)
+
+
+def _builtin_base(container: Any) -> Any:
+    """Return the class to read a container through, so that no method of the user's subclass runs."""
+    return next(base for base in _CONTAINERS if issubclass(type(container), base))
 
 
 def _lengths(item: Any) -> tuple[int | None, int | None]:
     if type(item) is _LRU_CACHE:
         return item.cache_info().currsize, item.cache_info().maxsize
-    if not issubclass(type(item), CONTAINERS):
+    if not issubclass(type(item), _CONTAINERS):
         return None, None
     return length(item), item.maxlen if issubclass(type(item), collections.deque) else None
 
 
 def _items(container: Any) -> tuple[list[tuple[str | None, object]], float]:
-    is_dict = issubclass(type(container), dict)
-    base = next(base for base in CONTAINERS if issubclass(type(container), base))
+    base = _builtin_base(container)
+    is_dict = base is dict
     items = list(dict.items(container) if is_dict else base.__iter__(container))
     sample = items[:: math.ceil(len(items) / _MAX_ITEMS) or 1]
     pairs = sample if is_dict else list(enumerate(sample))

@@ -121,9 +121,8 @@ def _small_but_certain(window: Window) -> list[tuple[Clue, float]]:
 def _verdict(window: Window, shares: list[tuple[Clue, float]], garbage: float) -> Verdict:
     shares = sorted([*shares, (_CYCLES, garbage)], key=lambda share: -share[1])
     total = sum(nbytes for _, nbytes in shares)
-    shares = [(clue, nbytes) for clue, nbytes in shares if nbytes > 0 and nbytes >= _SMALLEST_SHARE * total] or shares[
-        :1
-    ]
+    large = [(clue, nbytes) for clue, nbytes in shares if nbytes > 0 and nbytes >= _SMALLEST_SHARE * total]
+    shares = large or shares[:1]
     note = " ".join(f"{clue.evidence}." for clue, _ in shares if clue.cause in (BOUNDED, UNSURE))
     causes = [(clue, nbytes / window.span) for clue, nbytes in shares if clue.cause not in (BOUNDED, UNSURE)]
     unsure = not causes and any(clue.cause == UNSURE for clue, _ in shares)

@@ -22,6 +22,7 @@ from safetrain.state.variables import assign, describe, view
 FORMAT = 1
 _MANIFEST = "manifest.json"
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
+_SIGNS_OF_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError)
 
 
 class Damaged(Exception):
@@ -67,16 +68,7 @@ class Archive:
                     raise Damaged("an array is missing")
         except PermissionError as error:
             raise CheckpointError(f"{path} can't be read: {error.strerror}. Check who owns it.") from error
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            OSError,
-            EOFError,
-            KeyError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ) as error:
+        except _SIGNS_OF_DAMAGE as error:
             raise Damaged(str(error)) from error
 
     def load(self, groups: Mapping[str, Sequence[Any]]) -> None:

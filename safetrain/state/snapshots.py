@@ -74,7 +74,8 @@ class Snapshots:
 
         self._owed = snapshot.captured[len(state.captured) :]
         for position, metric in enumerate(state.metrics.values()):
-            variables, values = variables_of(metric), [*snapshot.metrics[position:], []][0]
+            variables = variables_of(metric)
+            values = snapshot.metrics[position] if position < len(snapshot.metrics) else []
             if list(map(describe, variables)) == list(map(describe, values)):
                 pairs += zip(variables, values, strict=True)
             else:
