@@ -1,1 +1,1 @@
-"""What happens around and between runs: clean-up, fresh processes and restarts. None of it loads TensorFlow."""
+"""What happens around and between runs: clean-up, fresh processes and restarts. Importing it loads no TensorFlow."""
