@@ -1,8 +1,11 @@
 """Keras's private names on models, optimizers, metrics and callbacks."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.random import seed_generator
 
 REMEMBERED_PRIVATELY: dict[type, tuple[str, ...]] = {
@@ -20,6 +23,30 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
 def compilation(model: keras.Layer) -> object:
     """Return an object that each `compile()` replaces."""
     return getattr(model, "_loss_tracker", None)
+
+
+@contextlib.contextmanager
+def compiled_parts_built_eagerly(model: keras.Layer) -> Iterator[None]:
+    """Have the optimizer, the loss and the metrics build outside a trace, as `tf.function` repeats one that builds.
+
+    An unbuilt model repeats it anyway, and its weights have no values yet for an optimizer to read.
+    """
+    names = ("optimizer", "_compile_loss", "_compile_metrics") if all(each.built for each in all_layers(model)) else ()
+    with contextlib.ExitStack() as stack:
+        for part in (getattr(model, name, None) for name in names):
+            if not getattr(part, "built", True) and "build" not in vars(part):
+                vars(part)["build"] = _outside_the_trace()(part.build)
+                stack.callback(vars(part).pop, "build")
+        yield
+
+
+@contextlib.contextmanager
+def _outside_the_trace() -> Iterator[None]:
+    def unlifted(create: Callable[..., Any], **arguments: Any) -> Any:
+        return create(**{**arguments, "experimental_enable_variable_lifting": False})
+
+    with tf.init_scope(), tf.variable_creator_scope(unlifted):
+        yield
 
 
 def restored_epoch(model: keras.Layer) -> int | None:

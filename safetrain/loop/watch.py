@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from safetrain.errors import MemoryLimitError, SafeTrainWarning
 from safetrain.leaks import Baseline
 from safetrain.loop.signals import Signals
 from safetrain.memory import MemoryGuard
 from safetrain.state.variables import nbytes
+from safetrain.steps.devices import has_gpu
 from safetrain.steps.team import Team
 
 _SECONDS_BETWEEN_FORECASTS = 2.0
@@ -65,7 +65,7 @@ class Watch:
 
 def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, optimizers: Sequence[keras.Optimizer]) -> None:
     """Refuse a fit whose batches and optimizer state can't fit. It counts only what is certain to be allocated."""
-    weights = 0 if tf.config.list_logical_devices("GPU") else sum(map(nbytes, getattr(model, "trainable_weights", ())))
+    weights = 0 if has_gpu() else sum(map(nbytes, getattr(model, "trainable_weights", ())))
     unbuilt = [optimizer for optimizer in optimizers if not optimizer.built]
     slots = (
         weights * _slots_a_weight(unbuilt[0])

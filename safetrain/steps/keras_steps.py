@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import keras
-import tensorflow as tf
 
 from safetrain._private import graphs, models
 from safetrain.data.layout import Layout
 from safetrain.state.reach import Reach
+from safetrain.steps.devices import has_gpu
 from safetrain.steps.inlining import inlined, traced_method
 from safetrain.steps.protocol import Logs, Options, Step
 from safetrain.steps.tracing import Jit, Trace
@@ -26,10 +26,13 @@ class KerasStep(Step):
         own = traced_method(self._model, self.name)
         reached = Reach({"model": self._model, "step": getattr(self._model, self.name)}).traced
         with inlined([*reached, *([own] if own else [])], compiled_too=jit.forced, always=own):
-            made = self.replicas and self.replicas.variables_made
+            if self.replicas is None:
+                with models.compiled_parts_built_eagerly(self._model):
+                    return Trace(self, layout, jit, resumable=self.resumable)
+            made = self.replicas.variables_made
             trace = Trace(self, layout, jit, resumable=self.resumable)
             # As tf.function does, leave out whatever ran only to build the model.
-            if self.replicas and self.replicas.variables_made != made:
+            if self.replicas.variables_made != made:
                 trace = Trace(self, layout, jit, resumable=self.resumable)
             return trace
 
@@ -78,6 +81,6 @@ class KerasStep(Step):
         if refusing := [layer.name for layer in models.all_layers(self._model) if not layer.supports_jit]:
             return Jit.OFF, f"the layer {refusing[0]} doesn't support XLA"
         # With a GPU, Keras turns jit_compile on unless it was told not to.
-        if jit is Jit.AUTO and tf.config.list_logical_devices("GPU"):
+        if jit is Jit.AUTO and has_gpu():
             return Jit.OFF, "the model has jit_compile=False"
         return jit, reason

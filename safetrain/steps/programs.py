@@ -33,7 +33,7 @@ class Program:
                 variable.assign(tf.where(outputs[-1], variable, value), read_value=False)
             return outputs
 
-        undone = graphs.written_variables(trace.function) if self._guarded else []
+        undone = trace.written_variables if self._guarded else []
         forms = (layout if xla else trace.layout).forms
         specs = [(form._replace(shape=(self._capacity, *form.shape)) if stacked else form).spec() for form in forms]
         function = tf.function(block, autograph=False, jit_compile=xla or None)

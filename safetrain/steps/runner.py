@@ -128,7 +128,7 @@ class Runner:
         self._pace = max(1, min(fitting, 16 * self._pace, STACK_BATCHES))
 
     def written_variables(self) -> list[tf.Variable]:
-        return [variable for trace in self.traces for variable in graphs.written_variables(trace.function)]
+        return [variable for trace in self.traces for variable in trace.written_variables]
 
     def close(self) -> None:
         self.traces.clear()

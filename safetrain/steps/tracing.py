@@ -1,6 +1,7 @@
 """One trace of a step's body."""
 
 import enum
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from safetrain._private import caches, graphs
 from safetrain.data import nests
 from safetrain.data.layout import Fixed, Layout
 from safetrain.steps import xla_guards, xla_rule
+from safetrain.steps.devices import has_gpu
 
 Body = Callable[[Any], Any]
 
@@ -81,15 +83,15 @@ class Trace:
         if not differentiable:
             graphs.drop_gradients(gradients)
         self.variables = graphs.captured_variables(self.function)
+        own_outputs = self.function.structured_outputs[: sum(self._is_tensor)]
+        self.output_specs: list[tf.TypeSpec] = [tf.type_spec_from_value(output) for output in own_outputs]
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         return graphs.call_flat(self.function, components(tensors))
 
-    @property
-    def output_specs(self) -> list[tf.TypeSpec]:
-        """Those of the body's own outputs."""
-        outputs = self.function.structured_outputs
-        return [tf.type_spec_from_value(output) for output in outputs[: sum(self._is_tensor)]]
+    @functools.cached_property
+    def written_variables(self) -> list[tf.Variable]:
+        return graphs.written_variables(self.function)
 
     def pack(self, outputs: Sequence[Any]) -> Any:
         """Return flat outputs in the structure that the body gave them."""
@@ -111,7 +113,7 @@ class Trace:
         if jit is Jit.OFF or self.verdict.obstacle:
             return outputs
         # On a GPU the plain graph raises nothing either, and a copy of the state would be dear.
-        in_range = None if tf.config.list_logical_devices("GPU") else xla_guards.all_in_range(graph)
+        in_range = None if has_gpu() else xla_guards.all_in_range(graph)
         if jit is not Jit.LIKE_KERAS:
             xla_guards.match_uniform_draws(graph)
         self.guarded = in_range is not None

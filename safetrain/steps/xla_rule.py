@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.steps import xla_guards
+from safetrain.steps.devices import has_gpu
 
 # Ops that give the same result under XLA up to rounding, and that can't fail once their shapes are known.
 _SAME_UNDER_XLA = frozenset(
@@ -38,11 +39,11 @@ _LOOPS = ("While", "StatelessWhile")
 _GUESSED_TRIPS = 10
 
 # XLA saves the executor's cost for each op, and fuses elementwise ops; its CPU matrix products are no faster, and on
-# some processors slower. Costs are in elements written. `benchmarks/speed.py --plans` shows how well the rule does.
+# some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
 _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
 _MULTIPLIES_AN_ELEMENT = 16
-_MOST_PRODUCTS_PER_SAVING = 3
+_MOST_PRODUCTS_PER_SAVING = 6
 # A guarded block keeps a copy of the variables, to undo a step whose indices were out of range.
 _MOST_VARIABLE_BYTES = 128 << 20
 
@@ -55,7 +56,7 @@ class Verdict:
 
 
 def judge(graph: tf.Graph) -> Verdict:
-    on_cpu = not tf.config.list_logical_devices("GPU")
+    on_cpu = not has_gpu()
     ops = saving = products = 0
     for op, calls, place in _walk(graph, 1, "top"):
         if place != "compiled" and (obstacle := _obstacle(op, place, on_cpu)):

@@ -1,5 +1,7 @@
 """One test for each private name that the trainer leans on, so that an upgrade breaks a named test."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -47,6 +49,21 @@ def test_a_schedule_and_a_metrics_direction():
         models.is_higher_better(keras.metrics.AUC())
         and models.is_higher_better(keras.metrics.MeanSquaredError()) is False
     )
+
+
+@pytest.mark.parametrize(("eagerly", "runs"), [(True, 1), (False, 2)])
+def test_compiled_parts_built_eagerly_spare_a_trace(eagerly, runs):
+    model, seen = linear(metrics=["mae"]), []
+    model.optimizer = keras.optimizers.Adam()
+
+    def step(x):
+        seen.append(None)
+        return model.train_step((x, x[:, :1]))
+
+    with models.compiled_parts_built_eagerly(model) if eagerly else contextlib.nullcontext():
+        logs = concrete(step, tf.TensorSpec((2, 5)))(tf.ones((2, 5)))
+    assert len(seen) == runs and logs["mae"] > 0 and model.optimizer.iterations == 1
+    assert "build" not in vars(model.optimizer)
 
 
 def test_replace_uses():
