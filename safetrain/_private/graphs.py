@@ -5,10 +5,12 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import distribute_utils
+from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import polymorphic_function, tf_method_target
 from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import summary_ops_v2
@@ -17,6 +19,15 @@ from tensorflow.python.ops import summary_ops_v2
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Call a concrete function without binding arguments, which costs more than a small step does."""
     return function._call_flat(list(tensors), function.captured_inputs)
+
+
+def adopt(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
+    """Return a tensor that may share an array's memory, which `tf.constant` copies twice. Never write to it again."""
+    eager = context.context()
+    if not eager.executing_eagerly():
+        return tf.constant(array, dtype)
+    eager.ensure_initialized()
+    return ops.EagerTensor(array, eager.device_name, dtype and dtype.as_datatype_enum)
 
 
 def inner_graphs(op: tf.Operation) -> list[tf.Graph]:

@@ -34,7 +34,7 @@ def compiled_parts_built_eagerly(model: keras.Layer) -> Iterator[None]:
     names = ("optimizer", "_compile_loss", "_compile_metrics") if all(each.built for each in all_layers(model)) else ()
     with contextlib.ExitStack() as stack:
         for part in (getattr(model, name, None) for name in names):
-            if not getattr(part, "built", True) and "build" not in vars(part):
+            if part is not None and not getattr(part, "built", True) and "build" not in vars(part):
                 vars(part)["build"] = _outside_the_trace()(part.build)
                 stack.callback(vars(part).pop, "build")
         yield

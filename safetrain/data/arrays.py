@@ -4,13 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain.data import pipeline
+from safetrain.data.batches import as_tensor
 from safetrain.data.chunks import Chunk, Source
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
 from safetrain.data.table import Order, Table
-
-# A lap this small stays in the processor's cache, and a pipeline takes longer to hand a stack over than to gather it.
-_LAP_BYTES_WITHOUT_PIPELINE = 16 << 20
 
 
 class _Cuts:
@@ -68,8 +66,6 @@ class ArraySource(Source):
         self.rows = len(table.rows)
         self._shuffled = shuffle is True
         self._cuts = _Cuts(table, batch_size, Order(table.rows, batch_size, shuffle, seed), drop_remainder, sharing)
-        lap_bytes = sum(form.nbytes for form in table.layout(self.rows).forms)
-        self._prefetches = self._cuts.stacks > 1 and lap_bytes > _LAP_BYTES_WITHOUT_PIPELINE
         self._loader = pipeline.Loader(self._cuts.load, table)
         self._iterator: tf.data.Iterator | None = None
         self._next_number = 0
@@ -126,8 +122,8 @@ class ArraySource(Source):
         return self._one_lap.skip(first) if first else self._one_lap
 
     def _fetch(self, number: int) -> list[tf.Tensor]:
-        if not self._prefetches:
-            return [tf.convert_to_tensor(part) for part in self._cuts.load(number)]
+        if self._cuts.stacks <= 1:  # gathered sooner than a pipeline starts
+            return [as_tensor(part) for part in self._cuts.load(number)]
         if self._iterator is None or number != self._next_number:
             self._iterator = None
             self._iterator = iter(self._pipeline(number))

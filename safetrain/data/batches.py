@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.columns import as_numpy, batch_dtype, column_of, is_array
@@ -54,9 +55,10 @@ def stack(batches: Sequence[Batch]) -> Chunk:
 
 
 def as_tensor(value: Any) -> Any:
+    """Return a tensor as it is, and hand an array that is ours alone over to TensorFlow."""
     if not isinstance(value, np.ndarray):
         return value
-    return tf.convert_to_tensor(value, tf.string if value.dtype.kind == "O" else None)
+    return graphs.adopt(value, tf.string if value.dtype.kind == "O" else None)
 
 
 def own_copy(leaf: Any, cast: bool) -> Any:

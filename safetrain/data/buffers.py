@@ -22,8 +22,7 @@ class Buffers:
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
         raw = self._lend(nbytes + _ALIGNMENT) if nbytes >= _WORTH_KEEPING else np.empty(nbytes + _ALIGNMENT, np.uint8)
-        offset = -raw.ctypes.data % _ALIGNMENT
-        return raw[offset : offset + nbytes].view(dtype).reshape(shape)
+        return _aligned(raw, shape, dtype)
 
     def _lend(self, nbytes: int) -> np.ndarray:
         try:
@@ -36,3 +35,16 @@ class Buffers:
         array = np.frombuffer(memory, np.uint8)
         weakref.finalize(array, self._free.append, memory).atexit = False
         return array
+
+
+def padded(stack: np.ndarray, capacity: int) -> np.ndarray:
+    """Return a longer copy of a stack. No step reads the padding, so its pages are never touched."""
+    shape = (capacity, *stack.shape[1:])
+    longer = _aligned(np.empty(math.prod(shape) * stack.itemsize + _ALIGNMENT, np.uint8), shape, stack.dtype)
+    longer[: len(stack)] = stack
+    return longer
+
+
+def _aligned(raw: np.ndarray, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
+    offset = -raw.ctypes.data % _ALIGNMENT
+    return raw[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

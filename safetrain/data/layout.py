@@ -10,7 +10,7 @@ from safetrain.data.nests import Tree
 
 # A stack this large makes a call's overhead negligible, and still fits in the processor's cache.
 STACK_BYTES = 4 << 20
-STACK_BATCHES = 256
+STACK_BATCHES = 1024
 
 
 class Form(NamedTuple):

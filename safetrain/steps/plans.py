@@ -21,7 +21,7 @@ class Plan:
         if self.mode == "eager":
             return f"Steps run eagerly, one by one, because {self.reason}."
         where = "through XLA" if self.mode == "xla" else "on the graph"
-        blocks = f"up to {self.steps_per_call} a call" if self.steps_per_call > 1 else "one a call"
+        blocks = f"up to {self.steps_per_call:,} a call" if self.steps_per_call > 1 else "one a call"
         hook = f" ({self.watcher} has a batch hook)" if self.watcher else ""
         return f"Steps run {where}, {blocks}{hook}, because {self.reason}."
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
+from safetrain.data.buffers import padded
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Form, Layout, stack_capacity
 from safetrain.steps.tracing import Trace, components
@@ -42,8 +44,9 @@ class Program:
     def __call__(self, chunk: Chunk) -> list[Any] | None:
         """Return the outputs; or None, with every variable as it was, if the plain graph might have raised."""
         if self._capacity and chunk.tensors and len(chunk.tensors[0]) < self._capacity:
-            chunk.tensors[:] = [_pad(tensor, self._capacity) for tensor in chunk.tensors]  # for its other blocks too
-        bounds = tf.constant([chunk.start, chunk.stop], tf.int32)
+            # In place, for the chunk's other blocks too.
+            chunk.tensors[:] = [graphs.adopt(padded(np.asarray(each), self._capacity)) for each in chunk.tensors]
+        bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
         outputs = graphs.call_flat(self._function, [bounds, *components(chunk.tensors)])
         self.has_run = True
         return None if self._guarded and not outputs[-1].numpy() else outputs[: self._count]
@@ -89,7 +92,3 @@ def _loop(trace: Trace, bounds: tf.Tensor, stacks: Sequence[tf.Tensor], xla: boo
         parallel_iterations=1,
     )
     return [*(array.stack() if stack_size else array for array in kept), in_range]
-
-
-def _pad(stack: tf.Tensor, capacity: int) -> tf.Tensor:
-    return tf.concat([stack, tf.zeros([capacity - len(stack), *stack.shape[1:]], stack.dtype)], axis=0)

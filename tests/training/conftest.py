@@ -1,7 +1,6 @@
 import keras
 import pytest
 
-from safetrain.data import arrays
 from safetrain.steps import xla_rule
 
 
@@ -9,11 +8,6 @@ from safetrain.steps import xla_rule
 def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keras.utils.set_random_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def _small_arrays_get_a_pipeline_too(monkeypatch):
-    monkeypatch.setattr(arrays, "_LAP_BYTES_WITHOUT_PIPELINE", 0)
 
 
 @pytest.fixture

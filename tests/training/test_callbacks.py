@@ -75,7 +75,7 @@ def test_built_in_callbacks_and_the_bar_keep_the_fast_path_and_their_effect(tmp_
     trainer = SafeTrainer(ours)
     assert_close(train(trainer, "ours"), train(theirs, "theirs"))
     assert_close(ours.get_weights(), theirs.get_weights())
-    assert (trainer.plan.mode, trainer.plan.steps_per_call) == ("xla", 256)
+    assert (trainer.plan.mode, trainer.plan.steps_per_call) == ("xla", 1024)
     assert len(list(tmp_path.glob("ours-*.keras"))) == len((tmp_path / "ours.csv").read_text().splitlines()) - 1 == 4
     assert list((tmp_path / "ours-board" / "train").iterdir())
 

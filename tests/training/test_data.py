@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safetrain import SafeTrainer, safe_dataset
-from safetrain.data import arrays, layout
+from safetrain.data import layout
 from safetrain.data.sources import Batching, data_of, open_feed
 from safetrain.errors import SafeTrainWarning
 from tests.training.zoo import Recorder, heap_mib, numbered
@@ -43,8 +43,6 @@ def test_any_rows_batch_size_and_block_size_visit_each_row_once_an_epoch(rows, b
     whole = epochs(1000)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(layout, "STACK_BATCHES", capacity)
-        assert epochs(block) == whole
-        patch.setattr(arrays, "_LAP_BYTES_WITHOUT_PIPELINE", 1 << 20)
         assert epochs(block) == whole
     assert [sorted(epoch) for epoch in whole] == [list(range(rows))] * 2
     if shuffle is not True:

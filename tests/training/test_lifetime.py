@@ -17,6 +17,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
 from safetrain import SafeTrainer
+from safetrain.data import layout
 from safetrain.memory import live_heap
 from safetrain.testing import assert_no_leak
 from tests.training.zoo import data, heap_mib, linear
@@ -56,6 +57,11 @@ SOURCES = {
     "generator": lambda x: {"x": ((x[:4], Y[:4]) for _ in range(9999)), "steps_per_epoch": 300},
     "PyDataset": lambda x: {"x": Pages(x)},
 }
+
+
+@pytest.fixture(autouse=True)
+def _stacks_so_small_that_arrays_need_a_pipeline(monkeypatch):
+    monkeypatch.setattr(layout, "STACK_BATCHES", 256)
 
 
 @pytest.fixture(scope="module")

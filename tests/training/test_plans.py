@@ -118,7 +118,7 @@ def test_auto_compiles_only_once_the_runs_are_long_enough_and_says_why():
     assert trainer.plan is None
     trainer.fit(X, Y, batch_size=4, verbose=0)
     assert str(trainer.plan) == (
-        "Steps run on the graph, up to 256 a call, because a run of 25 steps is too short to repay compiling."
+        "Steps run on the graph, up to 1,024 a call, because a run of 25 steps is too short to repay compiling."
     )
     trainer.fit(np.zeros((8000, 5)), np.zeros(8000, int), batch_size=4, epochs=4, verbose=0)
     assert str(trainer.plan).startswith("Steps run through XLA")

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import callbacks
 
 from safetrain._private import datasets, distribution, graphs, models
+from safetrain.data.buffers import Buffers
 from tests.training.zoo import linear
 
 
@@ -22,6 +23,14 @@ SCALAR = tf.TensorSpec([])
 def test_call_flat():
     offset = tf.Variable(2.0)
     assert graphs.call_flat(concrete(lambda x: [x + offset], SCALAR), [tf.constant(1.0)]) == [3]
+
+
+def test_adopt_shares_an_aligned_array_and_takes_text():
+    array = Buffers().empty((4,), np.dtype("float32"))
+    tensor = graphs.adopt(array)
+    array[:] = 7
+    assert tensor.numpy().tolist() == [7] * 4
+    assert graphs.adopt(np.array([], object), tf.string).dtype == tf.string
 
 
 def test_inner_graphs_and_compiled_calls():
