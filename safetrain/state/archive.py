@@ -5,6 +5,7 @@ docs/long-jobs.md specifies the format.
 
 import base64
 import collections
+import errno
 import json
 import zipfile
 import zlib
@@ -69,6 +70,12 @@ class Archive:
         except PermissionError as error:
             raise CheckpointError(f"{path} can't be read: {error.strerror}. Check who owns it.") from error
         except _SIGNS_OF_DAMAGE as error:
+            # A damaged file is passed over and later removed, which a sound one mustn't be for a passing fault.
+            for fault in (error, error.__context__):  # zipfile reports some failed reads as BadZipFile
+                if isinstance(fault, OSError) and fault.errno not in (None, errno.EINVAL):  # EINVAL: a bad offset
+                    raise CheckpointError(
+                        f"{path} can't be read: {fault.strerror}. Run again, or remove it to use the one before."
+                    ) from error
             raise Damaged(str(error)) from error
 
     def load(self, groups: Mapping[str, Sequence[Any]]) -> None:

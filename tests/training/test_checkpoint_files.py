@@ -11,6 +11,7 @@ import sys
 import warnings
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -160,6 +161,25 @@ def test_a_full_disk_keeps_the_last_good_checkpoint():
     with pytest.raises(CheckpointError, match=f"{os.strerror(errno.ENOSPC)}.*last good one"):
         checkpoint.save(3)
     assert checkpoint.restore() == 2 and weight[0] == 2 and len(os.listdir("run")) == 3
+
+
+def test_a_failed_write_never_calls_a_damaged_checkpoint_the_last_good_one():
+    _, checkpoint, _ = saved_twice()
+    Path("run/safetrain-loop-00000002.npz").write_bytes(b"cut short")
+    with pytest.warns(SafeTrainWarning, match="Falling back"):
+        checkpoint.restore()
+    Path("run/safetrain-loop-unfinished").symlink_to("/dev/full")
+    with pytest.raises(CheckpointError, match=r"last good one is \S+00000001.npz"):
+        checkpoint.save(3)
+
+
+@pytest.mark.parametrize("reader", ["ZipFile.testzip", "_EndRecData"])
+def test_a_read_that_fails_once_does_not_cost_the_newest_checkpoint(reader):
+    _, checkpoint, _ = saved_twice()
+    failing = mock.patch(f"zipfile.{reader}", side_effect=OSError(errno.EIO, os.strerror(errno.EIO)))
+    with failing, pytest.raises(CheckpointError, match=r"00000002.npz can't be read.*Run again"):
+        checkpoint.restore()
+    assert checkpoint.restore() == 2
 
 
 def test_the_file_is_synced_before_it_is_renamed_and_the_directory_after(monkeypatch):
