@@ -73,11 +73,7 @@ class Team:
 
     def steps_to_run(self, chunk: Chunk | None) -> int:
         """Return how many steps of its next chunk every worker has at hand."""
-        steps, rows = (
-            (chunk.steps, str(chunk.layout.leaves[-1]))
-            if chunk and self.workers > 1
-            else (chunk.steps if chunk else 0, None)
-        )
+        steps, rows = (chunk.steps, str(chunk.layout.leaves[-1])) if chunk else (0, None)
         offers = self.exchange([steps, rows])
         if len({rows for _, rows in offers}) > 1:
             self.require_same({"size of the next batch": rows or "run out of data"})
