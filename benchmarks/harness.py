@@ -6,7 +6,9 @@ import os
 import platform
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -20,10 +22,10 @@ sys.path.append(str(ROOT))  # for the examples
 
 
 def fresh(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` in a process that has imported TensorFlow and run nothing. What it prints is dropped."""
+    """Call `function` in a process that has imported the libraries and run nothing. What it prints is dropped."""
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     if sys.platform == "linux":
-        context.set_forkserver_preload(["tensorflow", "keras"])
+        context.set_forkserver_preload(["tensorflow", "keras", "safetrain.trainer"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_quietly, function, *args).result()
 
@@ -43,6 +45,44 @@ def heap_mib() -> float:
     from safetrain.memory import live_heap
 
     return (live_heap() + tensor_pool()[0]) / MIB
+
+
+@contextlib.contextmanager
+def readings(less: int = 0, every: float = 0.002) -> Iterator[list[tuple[float, float]]]:
+    """Collect the seconds since the start and this process's MiB, `less` some bytes, from another thread."""
+    from safetrain import memory_usage
+
+    taken, done, start = [], threading.Event(), time.perf_counter()
+
+    def watch() -> None:
+        while not done.wait(every):
+            taken.append((time.perf_counter() - start, (memory_usage() - less) / MIB))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield taken
+    finally:
+        done.set()
+
+
+def in_turns(ways: Mapping[str, tuple[Any, ...]], rounds: int) -> dict[str, list[Any]]:
+    """Run each way's function and arguments in a fresh process, in turns, so that a slow minute hits all alike."""
+    results = {name: [] for name in ways}
+    for number in range(rounds):
+        for name in list(ways)[:: -1 if number % 2 else 1]:
+            results[name].append(fresh(*ways[name]))
+    return results
+
+
+def spread(samples: Sequence[float], digits: int = 1) -> str:
+    """The median, and the range if there is one."""
+    low, middle, high = (f"{of(samples):,.{digits}f}" for of in (min, statistics.median, max))
+    return middle if len(samples) == 1 else f"{middle} ({low}–{high})"
+
+
+def ratio(these: Sequence[float], those: Sequence[float]) -> float:
+    """The median of the rounds' own ratios."""
+    return statistics.median(this / that for this, that in zip(these, those))
 
 
 def heading(title: str, *columns: str) -> None:

@@ -1,24 +1,26 @@
 """Peak memory on a large array, and growth over epochs and over calls, beside model.fit.
 
-    python benchmarks/memory.py [peak] [growth]
+    python benchmarks/memory.py [peak] [scale] [growth]
 
 The peak is the whole process's private memory, TensorFlow's import included, less the array if that is in memory.
 model.fit needs about 5 GiB here. Growth is the slope of the live heap, after a warm-up of 10 rounds.
 """
 
+import dataclasses
 import sys
 import tempfile
-import threading
+import time
 from pathlib import Path
 
 import keras
 import numpy as np
-from harness import MIB, fresh, heading, heap_mib, row, slope
+from harness import MIB, fresh, heading, heap_mib, readings, row, slope
 from workloads import WORKLOADS
 
 import safetrain
 
 DATA_MIB, FEATURES, ROUNDS, WARM_UP = 2000, 500, 200, 10
+ROWS = DATA_MIB * MIB // (8 * FEATURES)
 OWNERS = {"SafeTrainer": safetrain.SafeTrainer, "`model.fit`": lambda model: model}
 
 
@@ -30,23 +32,19 @@ def fill(x):
 
 
 def peak_mib(owner, rows, path):
+    return max(mib for _, mib in mib_over_time(owner, rows, path))
+
+
+def mib_over_time(owner, rows, path=None):
     work = WORKLOADS["wide_mlp"]
     x = np.load(path, mmap_mode="r")[:rows] if path else fill(np.empty((rows, FEATURES)))
     y = (x[:, -1] > x[:, -2]).astype("int32")
-    readings, done = [], threading.Event()
-
-    def watch():
-        while not done.wait(0.002):
-            readings.append(safetrain.memory_usage())
-
-    threading.Thread(target=watch, daemon=True).start()
-    OWNERS[owner](work.model()).fit(x, y, batch_size=work.batch_size, epochs=3, validation_split=0.1, verbose=0)
-    done.set()
-    return (max(readings) - (0 if path else x.nbytes)) / MIB
+    with readings(less=0 if path else x.nbytes) as taken:
+        OWNERS[owner](work.model()).fit(x, y, batch_size=work.batch_size, epochs=3, validation_split=0.1, verbose=0)
+    return taken
 
 
 def peaks():
-    rows = DATA_MIB * MIB // (8 * FEATURES)
     heading(
         f"Peak MiB above a {DATA_MIB:,} MiB float64 array",
         "array",
@@ -56,17 +54,36 @@ def peaks():
     )
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "x.npy")
-        fill(np.lib.format.open_memmap(file, "w+", "float64", (rows, FEATURES))).flush()
+        fill(np.lib.format.open_memmap(file, "w+", "float64", (ROWS, FEATURES))).flush()
         for name, path in {"in memory": None, "memory-mapped": file}.items():
-            runs = [("SafeTrainer", rows), ("SafeTrainer", rows // 10), ("`model.fit`", rows)]
+            runs = [("SafeTrainer", ROWS), ("SafeTrainer", ROWS // 10), ("`model.fit`", ROWS)]
             row(name, *(f"{fresh(peak_mib, owner, count, path):,.0f}" for owner, count in runs))
+
+
+def one_epoch(rows):
+    """Return the seconds for a first epoch of small_mlp and for a second one, and the peak MiB above the data."""
+    work = dataclasses.replace(WORKLOADS["small_mlp"], rows=rows)
+    (x, y), trainer, seconds = work.data(), safetrain.SafeTrainer(work.model()), []
+    with readings(less=x.nbytes + y.nbytes, every=0.02) as taken:
+        for _ in range(2):
+            start = time.perf_counter()
+            trainer.fit(x, y, batch_size=work.batch_size)
+            seconds.append(time.perf_counter() - start)
+    return *seconds, max(mib for _, mib in taken)
+
+
+def scale():
+    heading("Ten times the rows", "rows", "first epoch, s", "second, s", "peak MiB above the data", "the index, MiB")
+    for rows in (640_000, 6_400_000):
+        first, second, peak = fresh(one_epoch, rows)
+        row(f"{rows:,}", f"{first:.2f}", f"{second:.2f}", f"{peak:.0f}", f"{4 * rows / MIB:.0f}")
 
 
 def growth_mib(owner, over):
     work = WORKLOADS["small_mlp"]
     # More batches than one stack holds, so that each fit builds its pipeline.
-    (x, y), model, heap = (part[:12_000] for part in work.data()), work.model(), []
-    if owner == "`model.fit`":  # a tenth of the rows, to save minutes
+    (x, y), model, heap = (part[:48_000] for part in work.data()), work.model(), []
+    if owner == "`model.fit`":  # fewer rows, to save minutes
         x, y = x[:1200], y[:1200]
     trainer = OWNERS[owner](model)
     record = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: heap.append(heap_mib()))
@@ -83,5 +100,5 @@ def growth():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["peak", "growth"]:
-        {"peak": peaks, "growth": growth}[part]()
+    for part in sys.argv[1:] or ["peak", "scale", "growth"]:
+        {"peak": peaks, "scale": scale, "growth": growth}[part]()

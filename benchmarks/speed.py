@@ -1,100 +1,112 @@
-"""Whole training runs, with tracing and compiling counted, beside model.fit and an eager loop.
+"""Training speed beside model.fit, plain and hand-tuned, beside Keras on JAX, and beside the limit.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--repeats N]
-    python benchmarks/speed.py --plans        jit="auto" beside jit=False and jit=True
-    python benchmarks/speed.py --guard        what the default memory guard costs
+    python benchmarks/speed.py [--tables TABLE ...] [--workloads NAME ...] [--rounds 3] [--jax PYTHON] [--save FILE]
+
+    whole    a whole run, with tracing and compiling counted
+    steady   a step once warm; with --jax, the Python of an environment that has jax and keras, beside JAX too
+    plans    jit="auto" beside jit=False and jit=True
 
 Each run has its own process, and the ways take turns. SafeTrainer runs with its bar and its guard on, and Keras with
-its bar off. The eager loop would take many minutes, so it is timed on 60 steps and scaled up.
+its bar off. picture.py draws what --save has written.
 """
 
 import argparse
+import functools
+import json
+import os
 import statistics
-import time
+import subprocess
+import sys
+from pathlib import Path
 
-import keras
-import tensorflow as tf
-from harness import fresh, heading, row
+import timing
+from harness import heading, in_turns, ratio, row, spread
+from limit import limit
+from timing import Timing
 from workloads import WORKLOADS
 
 import safetrain
 
-EAGER_STEPS = 60
+OURS, DEFAULT, LIMIT = "SafeTrainer", "default `fit`", "the limit"
+TUNED = {
+    "`fit`, 32 steps a call": {"steps_per_execution": 32},
+    "the same with XLA": {"steps_per_execution": 32, "jit_compile": True},
+}
+JAX = {"JAX `fit`": 1, "JAX, 32 steps a call": 32}
+FORCED = {"`jit=False`": False, "`jit=True`": True}
+
+
+def safe_fit(name, jit="auto"):
+    trainer_of = functools.partial(safetrain.SafeTrainer, jit=jit)
+    return timing.timed(name, trainer_of, whole=jit == "auto", verbose="auto")
 
 
 def keras_fit(name, compile_args):
-    work = WORKLOADS[name]
-    (x, y), model = work.data(), work.model(**compile_args)
-    start = time.perf_counter()
-    model.fit(x, y, batch_size=work.batch_size, epochs=work.epochs, verbose=0)
-    return time.perf_counter() - start
+    return timing.timed(name, **compile_args)
 
 
-def safe_fit(name, trainer_args):
-    work = WORKLOADS[name]
-    (x, y), model = work.data(), work.model()
-    start = time.perf_counter()
-    safetrain.SafeTrainer(model, **trainer_args).fit(x, y, batch_size=work.batch_size, epochs=work.epochs)
-    return time.perf_counter() - start
+def jax_fit(name, python, steps_per_execution):
+    command = [python, timing.__file__, name, str(steps_per_execution)]
+    printed = subprocess.check_output(command, env={**os.environ, "KERAS_BACKEND": "jax"})
+    return Timing(*json.loads(printed))
 
 
-def eager_loop(name, _):
-    work = WORKLOADS[name]
-    (x, y), model = work.data(), work.model()
-    loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    for step in range(-2, EAGER_STEPS):
-        if step == 0:
-            start = time.perf_counter()
-        rows = slice(first := step % work.steps * work.batch_size, first + work.batch_size)
-        with tf.GradientTape() as tape:
-            loss = loss_of(y[rows], model(x[rows], training=True))
-        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-    return (time.perf_counter() - start) / EAGER_STEPS * work.steps * work.epochs
+def ways_for(name, tables, jax):
+    ways = {OURS: (safe_fit, name)}
+    if "plans" in tables:
+        ways |= {label: (safe_fit, name, jit) for label, jit in FORCED.items()}
+    if "steady" in tables:
+        ways |= {LIMIT: (limit, name), **{label: (jax_fit, name, jax, steps) for label, steps in JAX.items() if jax}}
+    if "whole" in tables:
+        ways |= {label: (keras_fit, name, options) for label, options in {DEFAULT: {}, **TUNED}.items()}
+    return ways
 
 
-PEERS = {
-    "SafeTrainer": (safe_fit, {}),
-    "default `fit`": (keras_fit, {}),
-    "`fit`, 32 steps a call": (keras_fit, {"steps_per_execution": 32}),
-    "the same with XLA": (keras_fit, {"steps_per_execution": 32, "jit_compile": True}),
-    "eager loop": (eager_loop, None),
-}
-PLANS = {f"jit={jit!r}": (safe_fit, {"jit": jit}) for jit in ("auto", False, True)}
+def best(samples, labels):
+    return min((samples[label] for label in labels), key=statistics.median)
 
 
-def compare(names, ways, repeats):
-    heading(f"Seconds a run, median of {repeats} (range), and as a multiple of the first column", "workload", *ways)
-    for name in names:
-        rounds = [[fresh(run, name, options) for run, options in ways.values()] for _ in range(repeats)]
-        cells, ours = [], statistics.median(times[0] for times in rounds)
-        for times in zip(*rounds):
-            spread = f" ({min(times):.1f}–{max(times):.1f})" if repeats > 1 else ""
-            ratio = f" **{statistics.median(times) / ours:.1f}×**" if cells else ""
-            cells.append(f"{statistics.median(times):.1f}{spread}{ratio}")
-        row(name, *cells)
+def whole(results):
+    labels = [OURS, DEFAULT, *TUNED]
+    heading("Seconds a run", "workload", *labels, "against default", "against the best tuned")
+    for name, runs in results.items():
+        seconds = {label: [run.whole for run in runs[label]] for label in labels}
+        ratios = [ratio(peer, seconds[OURS]) for peer in (seconds[DEFAULT], best(seconds, TUNED))]
+        row(name, *map(spread, seconds.values()), *(f"**{each:.1f}×**" for each in ratios))
 
 
-def guard_cost(pairs=60):
-    """Time one warm trainer with and without its guard in turn, as two XLA programs differ by more than that."""
-    work = WORKLOADS["small_mlp"]
-    (x, y), trainer = work.data(), safetrain.SafeTrainer(work.model(), jit=True)
-    seconds = {safetrain.MemoryGuard(limit): [] for limit in ("auto", None)}
-    for turn in range(pairs + 1):
-        for trainer._guard in list(seconds)[:: 1 if turn % 2 else -1]:
-            start = time.perf_counter()
-            trainer.fit(x, y, batch_size=work.batch_size, epochs=3, verbose=0)
-            seconds[trainer._guard].append(time.perf_counter() - start)
-    return statistics.median(on / off for on, off in list(zip(*seconds.values()))[1:]) - 1
+def steady(results):
+    jax = [label for label in JAX if label in next(iter(results.values()))]
+    labels = [OURS, LIMIT, *jax]
+    heading("µs a step", "workload", *labels, "time over the limit's", *["speed against the best JAX"] * bool(jax))
+    for name, runs in results.items():
+        step = {label: [run.step * 1e6 for run in runs[label]] for label in labels}
+        ratios = [ratio(step[OURS], step[LIMIT]), *([ratio(best(step, jax), step[OURS])] if jax else [])]
+        row(name, *(spread(samples, 0) for samples in step.values()), *(f"**{each:.2f}×**" for each in ratios))
 
+
+def plans(results):
+    heading("Seconds a run", "workload", '`jit="auto"`', *FORCED, "time over the best forced")
+    for name, runs in results.items():
+        seconds = {label: [run.whole for run in runs[label]] for label in (OURS, *FORCED)}
+        row(name, *map(spread, seconds.values()), f"**{ratio(seconds[OURS], best(seconds, FORCED)):.2f}×**")
+
+
+TABLES = {"whole": whole, "steady": steady, "plans": plans}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--plans", action="store_true")
-    parser.add_argument("--guard", action="store_true")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jax", metavar="PYTHON")
+    parser.add_argument("--save", type=Path, metavar="FILE")
     args = parser.parse_args()
-    if args.guard:
-        print(f"The default guard costs {fresh(guard_cost):+.1%} on small_mlp (median of 60 pairs of fits).")
-    else:
-        compare(args.workloads or WORKLOADS, PLANS if args.plans else PEERS, args.repeats)
+    results = {}
+    for name in args.workloads:
+        print(f"Timing {name}", file=sys.stderr)
+        results[name] = in_turns(ways_for(name, args.tables, args.jax), args.rounds)
+        if args.save:
+            args.save.write_text(json.dumps(results))
+    for table in args.tables:
+        TABLES[table](results)
