@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from safetrain.steps.decorator import step
     from safetrain.trainer import SafeTrainer
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",

@@ -18,6 +18,12 @@ WEIGHTS = np.random.default_rng(2).random(ROWS)
 SPARSE_LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
+def keras_mended(version, fault):
+    """Python 3.10 gets no Keras after 3.12, and a fault in the peer leaves nothing to compare with."""
+    installed = tuple(map(int, keras.__version__.split(".")[:2]))
+    return pytest.mark.skipif(installed < version, reason=f"this Keras {fault}")
+
+
 def compiled(model, optimizer="adam", loss=SPARSE_LOSS, **others):
     model.compile(optimizer, loss, **others)
     return model
@@ -158,8 +164,10 @@ TABLE = [
     ("plain", "class weights", "xla", "xla"),
     ("plain", "data frame", "graph", "graph"),
     ("plain", "tensors", "graph", "graph"),
-    ("plain", "dataset", "auto", "xla"),
-    ("plain", "dataset of unknown length", "auto", "xla"),
+    pytest.param("plain", "dataset", "auto", "xla", marks=keras_mended((3, 16), "needs a weight for the last class")),
+    pytest.param(
+        "plain", "dataset of unknown length", "auto", "xla", marks=keras_mended((3, 16), "miscounts the steps")
+    ),
     ("plain", "safe_dataset", "graph", "graph"),
     ("plain", "PyDataset", "graph", "graph"),
     ("plain", "PyDataset on threads", "graph", "graph"),
@@ -208,6 +216,7 @@ def test_fit_learns_the_weights_and_history_of_keras(model, given, plan, mode, l
     assert int(ours.optimizer.iterations) == int(theirs.optimizer.iterations) > 0
 
 
+@keras_mended((3, 15), "carries metrics over from one train_on_batch to the next")
 @pytest.mark.parametrize("plan", ["graph", "xla", "eager"])
 def test_evaluate_predict_and_the_batch_methods_return_what_keras_does(plan):
     x, y = {"numbers": X32[:40], "ids": TOKENS[:40].astype("int32")}, [Y[:40], X32[:40, :1]]
@@ -230,6 +239,7 @@ def test_evaluate_predict_and_the_batch_methods_return_what_keras_does(plan):
     assert [type(leaf) for leaf in tf.nest.flatten(ours)] == [type(leaf) for leaf in tf.nest.flatten(theirs)]
 
 
+@keras_mended((3, 14), "returns arrays from train_on_batch")
 def test_a_lone_metric_is_a_bare_float_and_class_weight_works_on_a_batch():
     def results(owner):
         return owner.train_on_batch(X32, Y, class_weight={0: 4.0}), owner.evaluate(X, Y, verbose=0)
