@@ -25,23 +25,16 @@ def compilation(model: keras.Layer) -> object:
     return getattr(model, "_loss_tracker", None)
 
 
-@contextlib.contextmanager
-def compiled_parts_built_eagerly(model: keras.Layer) -> Iterator[None]:
-    """Have the optimizer, the loss and the metrics build outside a trace, as `tf.function` repeats one that builds.
-
-    An unbuilt model repeats it anyway, and its weights have no values yet for an optimizer to read.
-    """
-    names = ("optimizer", "_compile_loss", "_compile_metrics") if all(each.built for each in all_layers(model)) else ()
-    with contextlib.ExitStack() as stack:
-        for part in (getattr(model, name, None) for name in names):
-            if part is not None and not getattr(part, "built", True) and "build" not in vars(part):
-                vars(part)["build"] = _outside_the_trace()(part.build)
-                stack.callback(vars(part).pop, "build")
-        yield
+def compiled_parts(layer: keras.Layer) -> list[Any]:
+    """Return a compiled model's optimizer, loss and metrics, each of which builds on first use."""
+    parts = (getattr(layer, name, None) for name in ("optimizer", "_compile_loss", "_compile_metrics"))
+    return [part for part in parts if isinstance(part, (keras.Optimizer, keras.Loss, keras.Metric))]
 
 
 @contextlib.contextmanager
-def _outside_the_trace() -> Iterator[None]:
+def eagerly() -> Iterator[None]:
+    """Run eagerly in the middle of a trace, and make variables without `tf.function` tracing again for them."""
+
     def unlifted(create: Callable[..., Any], **arguments: Any) -> Any:
         return create(**{**arguments, "experimental_enable_variable_lifting": False})
 
@@ -67,6 +60,11 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
 def schedule_of(optimizer: keras.Optimizer) -> Any:
     """Return the schedule or function that gives the learning rate, or None if that is a variable."""
     return None if isinstance(optimizer._learning_rate, keras.Variable) else optimizer._learning_rate
+
+
+def config_of(configured: Any) -> dict[str, Any]:
+    """Return a loss's, a regularizer's or a schedule's settings. Keras 3.12's `get_config` omits some of a loss's."""
+    return {**getattr(configured, "_fn_kwargs", {}), **configured.get_config()}
 
 
 def is_higher_better(metric: keras.Metric) -> bool | None:

@@ -64,6 +64,6 @@ def _entries(label: str, value: Any) -> dict[str, Any]:
         is_plain = leaf is None or isinstance(leaf, (int, float, str))
         entries[name] = str(leaf) if is_plain else getattr(leaf, "__name__", type(leaf).__name__)
         if isinstance(leaf, _CONFIGURED) and type(leaf).__module__.startswith("keras."):  # others may lack get_config
-            config = leaf.get_config()
+            config = models.config_of(leaf)
             entries |= {f"{name}'s {key}": each for key, each in config.items() if isinstance(each, (int, float))}
     return entries

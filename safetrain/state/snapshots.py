@@ -12,7 +12,7 @@ import numpy as np
 
 from safetrain._private import models
 from safetrain.state.tracked import Tracked, get_state, set_state
-from safetrain.state.variables import assign, describe, variables_of, view
+from safetrain.state.variables import assign, describe, remember, variables_of, view
 
 SNAPSHOT_FORMAT = 1
 
@@ -61,7 +61,18 @@ class Snapshots:
     def restore(self, state: Tracked, snapshot: Snapshot) -> None:
         _check(state, snapshot)
         self.in_use = True
-        pairs = list(zip(state.all_weights, snapshot.weights, strict=True))
+        weights = list(zip(state.all_weights, snapshot.weights, strict=True))
+        _require_same_shapes(weights)
+        undo = remember(state.all_weights)
+        _assign_all(weights)  # first, since an optimizer may start its slots from them
+        try:
+            self._restore_the_rest(state, snapshot)
+        except ValueError:
+            undo()
+            raise
+
+    def _restore_the_rest(self, state: Tracked, snapshot: Snapshot) -> None:
+        pairs = []
         for optimizer, saved in zip(state.optimizers.values(), snapshot.optimizers, strict=True):
             state.build(optimizer, saved["of"])
             pairs += _optimizer_values(optimizer, saved)
@@ -80,8 +91,7 @@ class Snapshots:
                 pairs += zip(variables, values, strict=True)
             else:
                 metric.reset_state()
-        for variable, value in pairs:
-            assign(variable, value)
+        _assign_all(pairs)
         for item, saved in zip(state.objects.values(), snapshot.objects, strict=True):
             set_state(item, copy.deepcopy(saved))
 
@@ -93,6 +103,11 @@ class Snapshots:
                 if self._owed and describe(self._owed[0]) == describe(variable):
                     assign(variable, self._owed.pop(0))
                 self._first_values[id(variable)] = weakref.ref(variable), view(variable).copy()
+
+
+def _assign_all(pairs: Sequence[tuple[Any, np.ndarray]]) -> None:
+    for variable, value in pairs:
+        assign(variable, value)
 
 
 def _copies(variables: Sequence[Any]) -> list[np.ndarray]:

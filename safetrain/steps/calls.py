@@ -16,6 +16,7 @@ from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Fixed, Form, Layout
 from safetrain.errors import RetraceError
 from safetrain.state.reach import PLAIN, Reach
+from safetrain.steps.building import built_eagerly
 from safetrain.steps.freezing import trace_twice
 from safetrain.steps.inlining import inlined
 from safetrain.steps.numbers import Numbers, repeats_a_list
@@ -188,7 +189,9 @@ class Calls:
             return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
 
         def make() -> Trace:
-            with inlined(reach().traced, compiled_too=self._planner.jit.forced):
+            reached = reach()
+            owners = () if tf.distribute.has_strategy() else reached.owners.values()
+            with inlined(reached.traced, compiled_too=self._planner.jit.forced), built_eagerly(owners):
                 return Trace(body, signature, self._planner.jit, differentiable=True)
 
         trace = trace_twice(self._name, _WAY_OUT, make, reach)

@@ -13,6 +13,7 @@ from safetrain.data import nests
 from safetrain.data.layout import Layout
 from safetrain.state.reach import Reach
 from safetrain.state.variables import raw, variables_of
+from safetrain.steps.building import built_eagerly
 from safetrain.steps.freezing import explained, trace_twice
 from safetrain.steps.function_logs import FunctionLogs
 from safetrain.steps.inlining import inlined
@@ -58,7 +59,9 @@ class FunctionStep(Step):
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         def make() -> Trace:
-            with inlined(self.reach().traced, compiled_too=jit.forced):
+            reach = self.reach()
+            owners = () if self.replicas else reach.owners.values()  # replicas build their own way
+            with inlined(reach.traced, compiled_too=jit.forced), built_eagerly(owners):
                 return Trace(self, layout, jit, resumable=self.resumable)
 
         if self._checked:

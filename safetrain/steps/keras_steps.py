@@ -8,6 +8,7 @@ import keras
 from safetrain._private import graphs, models
 from safetrain.data.layout import Layout
 from safetrain.state.reach import Reach
+from safetrain.steps.building import built_eagerly
 from safetrain.steps.devices import has_gpu
 from safetrain.steps.inlining import inlined, traced_method
 from safetrain.steps.protocol import Logs, Options, Step
@@ -24,10 +25,10 @@ class KerasStep(Step):
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         own = traced_method(self._model, self.name)
-        reached = Reach({"model": self._model, "step": getattr(self._model, self.name)}).traced
-        with inlined([*reached, *([own] if own else [])], compiled_too=jit.forced, always=own):
+        reach = Reach({"model": self._model, "step": getattr(self._model, self.name)})
+        with inlined([*reach.traced, *([own] if own else [])], compiled_too=jit.forced, always=own):
             if self.replicas is None:
-                with models.compiled_parts_built_eagerly(self._model):
+                with built_eagerly(reach.owners.values()):
                     return Trace(self, layout, jit, resumable=self.resumable)
             made = self.replicas.variables_made
             trace = Trace(self, layout, jit, resumable=self.resumable)

@@ -10,6 +10,7 @@ from keras import callbacks
 
 from safetrain._private import datasets, distribution, graphs, models
 from safetrain.data.buffers import Buffers
+from safetrain.steps.building import built_eagerly
 from tests.training.zoo import linear
 
 
@@ -69,10 +70,14 @@ def test_compiled_parts_built_eagerly_spare_a_trace(eagerly, runs):
         seen.append(None)
         return model.train_step((x, x[:, :1]))
 
-    with models.compiled_parts_built_eagerly(model) if eagerly else contextlib.nullcontext():
+    with built_eagerly([model]) if eagerly else contextlib.nullcontext():
         logs = concrete(step, tf.TensorSpec((2, 5)))(tf.ones((2, 5)))
     assert len(seen) == runs and logs["mae"] > 0 and model.optimizer.iterations == 1
     assert "build" not in vars(model.optimizer)
+
+
+def test_config_of_a_loss():
+    assert models.config_of(keras.losses.Huber(2.0))["delta"] == 2
 
 
 def test_replace_uses():

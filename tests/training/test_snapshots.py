@@ -8,8 +8,8 @@ import tensorflow as tf
 from keras import layers
 
 from examples.ports import stateful_rnn
-from safetrain import SafeTrainer
-from tests.training.zoo import assert_identical, classifier, data, linear
+from safetrain import SafeTrainer, step
+from tests.training.zoo import assert_close, assert_identical, classifier, data, linear, twins
 
 X, Y = data(32)
 OPTIMIZERS = {
@@ -76,3 +76,51 @@ def test_a_snapshot_pickled_in_format_1_still_restores():
     trainer = SafeTrainer(train_step=lambda: None, track=[weight, optimizer])
     trainer.restore(pickle.loads((Path(__file__).parent / "formats" / "snapshot-1.pickle").read_bytes()))
     assert (weight.numpy().tolist(), optimizer.variables[-1].numpy().tolist()) == ([0.5, 1.0], [-0.5, -1.0])
+
+
+class Anchored(keras.optimizers.SGD):
+    """Pulls each weight back towards a copy that `build` takes."""
+
+    def build(self, variables):
+        super().build(variables)
+        self.anchors = [self.add_variable_from_reference(variable, "anchor") for variable in variables]
+        for anchor, variable in zip(self.anchors, variables):
+            self.assign(anchor, variable)
+
+    def update_step(self, gradient, variable, learning_rate):
+        pull = variable - self.anchors[self._get_variable_index(variable)]
+        super().update_step(gradient + 20 * pull, variable, learning_rate)
+
+
+@pytest.mark.parametrize("way", ["compiled", "train_step", "step"])
+def test_an_optimizer_that_copies_the_weights_gets_them_when_traced_and_when_restored(way):
+    ours, eager = twins(linear)
+    ours.compile(Anchored(), "mse")
+    eager.compile(Anchored(), "mse", run_eagerly=True)
+    eager.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+
+    def train_step(x, y):
+        with tf.GradientTape() as tape:
+            loss = ours.compute_loss(y=y, y_pred=ours(x))
+        ours.optimizer.apply(tape.gradient(loss, ours.trainable_weights), ours.trainable_weights)
+
+    trainer, traced = SafeTrainer(ours, train_step=train_step if way == "train_step" else None), step(train_step)
+    start = trainer.snapshot()
+    for _ in range(2):
+        if way == "step":
+            for batch in zip(np.split(X, 4), np.split(Y, 4)):
+                traced(*batch)
+        else:
+            trainer.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+        assert_close(ours.get_weights(), eager.get_weights(), 1e-6)
+        trainer.restore(start)
+
+
+def test_another_optimizers_snapshot_leaves_the_weights_alone():
+    models = [classifier(optimizer=optimizer) for optimizer in ("adam", "sgd")]
+    theirs, ours = map(SafeTrainer, models)
+    theirs.train_on_batch(X, Y)
+    before = ours.model.get_weights()
+    with pytest.raises(ValueError, match="snapshot's optimizer"):
+        ours.restore(theirs.snapshot())
+    assert_identical(ours.model.get_weights(), before)
