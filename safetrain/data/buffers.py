@@ -40,6 +40,8 @@ class Buffers:
 def padded(stack: np.ndarray, capacity: int) -> np.ndarray:
     """Return a longer copy of a stack. No step reads the padding, so its pages are never touched."""
     shape = (capacity, *stack.shape[1:])
+    if stack.dtype.hasobject:
+        return np.resize(stack, shape)
     longer = _aligned(np.empty(math.prod(shape) * stack.itemsize + _ALIGNMENT, np.uint8), shape, stack.dtype)
     longer[: len(stack)] = stack
     return longer

@@ -33,7 +33,10 @@ class Column(abc.ABC):
 
     @abc.abstractmethod
     def gather(self, rows: Rows) -> list[np.ndarray]:
-        """Return the parts of these rows' tensor. It runs on the pipeline's thread, so uses NumPy alone."""
+        """Return the parts of these rows' tensor, as copies for TensorFlow to adopt.
+
+        It runs on the pipeline's thread, so uses NumPy alone.
+        """
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
         """Make one batch from its parts, eagerly or in a graph."""
@@ -82,7 +85,7 @@ class FrameColumn(Column):
         self.form = Form.of(np.empty(0, self._dtype))._replace(shape=frame.shape)
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
-        return [np.ascontiguousarray(self._frame.iloc[rows].to_numpy(self._dtype))]
+        return [np.array(self._frame.iloc[rows].to_numpy(self._dtype), order="C")]
 
 
 class SparseColumn(Column):

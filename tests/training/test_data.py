@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from safetrain import SafeTrainer, safe_dataset
 from safetrain.data import layout
+from safetrain.data.buffers import Buffers
 from safetrain.data.sources import Batching, data_of, open_feed
 from safetrain.errors import SafeTrainWarning
 from tests.training.zoo import Recorder, heap_mib, numbered
@@ -277,3 +278,13 @@ def test_fit_makes_no_copy_of_the_data_where_keras_does(wrap):
     assert extra_mib(SafeTrainer(model)) < 80
     if wrap is np.asarray:
         assert extra_mib(model) > 90
+
+
+def test_a_batch_never_shares_memory_with_the_users_frame():
+    aligned = Buffers().empty((16, 1), np.dtype("float32"))
+    aligned[:] = 1
+    kept = tf.Variable(tf.zeros((16, 1)))
+    trainer = SafeTrainer(train_step=lambda x: kept.assign(x[:])[0, 0])
+    trainer.fit(pd.DataFrame(aligned, copy=False), batch_size=16, shuffle=False, verbose=0)
+    aligned[:] = 7
+    assert (kept.numpy() == 1).all()

@@ -152,6 +152,17 @@ def test_a_step_that_xla_cant_compile_falls_back_with_nothing_lost(long_runs, mo
     assert_identical(weights, expected)
 
 
+def test_text_that_the_step_never_reads_keeps_auto_on_the_graph_and_fails_a_forced_plan_by_name(long_runs):
+    def fit(jit):
+        trainer = SafeTrainer(train_step=lambda x, names: tf.reduce_sum(x), jit=jit)
+        trainer.fit((X, np.array(["a"] * len(X))), batch_size=4, verbose=0)
+        return trainer.plan
+
+    assert fit("auto").reason == "XLA takes no text"
+    with pytest.raises(tf.errors.OpError, match=r"(?i)string"):
+        fit(True)
+
+
 def test_metal_gets_no_xla(monkeypatch):
     trainer = SafeTrainer(linear(), jit=True)
     monkeypatch.setattr(metal, "active", lambda: True)
