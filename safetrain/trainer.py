@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from safetrain.data.feed import Feed
 from safetrain.data.layout import Layout
 from safetrain.data.sources import Batching, data_of, is_shuffled_here, open_feed
 from safetrain.data.weights import ClassWeights
+from safetrain.errors import SafeTrainWarning
 from safetrain.loop import fit_arguments
 from safetrain.loop.evaluate import evaluate
 from safetrain.loop.fit import Fit
@@ -96,6 +98,9 @@ class SafeTrainer:
         self._keeping = Keeping(directory, schedule, bool(resume))
         if directory:
             check_objects(self._roles.track)
+        elif not schedule.due_after_epoch:
+            message = f"checkpoint_every={checkpoint_every!r} saves nothing without a `checkpoint_dir`. Pass one."
+            warnings.warn(message, SafeTrainWarning, stacklevel=2)
         self._snapshots = Snapshots()
         self._padder = Padder(self._buckets) if self._buckets else None
         self._fits_done = 0

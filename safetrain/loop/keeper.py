@@ -101,7 +101,7 @@ class Keeper:
         self._refuse(identity.difference(self.found.state["identity"], self._data_and_settings))
         position = Position(**self.found.state["position"])
         if self.resuming and position.epoch + (position.step is not None) > epochs.stop:
-            self._refuse(f"it was saved {position}, and this run has only {epochs.stop} epochs")
+            self._refuse(f"it was saved {position}, and this run has epochs={epochs.stop}")
         if self.resuming and self.found.state.get("orders", self._orders) != self._orders:
             _warn_inexact("its data set lists its files or rows in another order now. Pass `seed` where it is made")
 
@@ -183,8 +183,9 @@ class Keeper:
     def _refuse(self, fault: str | None) -> None:
         if fault and self.found:
             raise CheckpointError(
-                f"{self.found.path} belongs to another run: {fault}. It has been left as it is. "
-                "Give each run its own `checkpoint_dir`, or remove that one's files."
+                f"{self.found.path} belongs to another run: {fault}. It has been left as it is, as it would be with "
+                "resume=False. Give each run its own `checkpoint_dir`, or remove that one's files. "
+                "For the phases of one run, such as fine-tuning, keep one trainer and call its `fit` again."
             )
 
 

@@ -66,7 +66,7 @@ class ProgressBar(keras.callbacks.Callback):
         self._done = self._skipped = 0
         self._total = self.params["steps"] or self._total
         self._terminal = hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
-        self._live = (self._terminal or "ipykernel" in sys.modules) and keras.config.is_interactive_logging_enabled()
+        self._live = (self._terminal or _in_a_notebook()) and keras.config.is_interactive_logging_enabled()
         self._next_draw = self._started + (0 if self._live else _LOG_SECONDS)
 
     def resume_at(self, step: int) -> None:
@@ -115,6 +115,11 @@ class ProgressBar(keras.callbacks.Callback):
         self._drawn_length = 0 if final else len(line)
         sys.stdout.write(wipe + line + "\n" * final)
         sys.stdout.flush()
+
+
+def _in_a_notebook() -> bool:
+    """Many libraries import IPython or ipykernel, so ask for a running kernel."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def _duration(seconds: float) -> str:

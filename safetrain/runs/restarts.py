@@ -34,7 +34,7 @@ class Restarts:
         spent = f"No restart is left of the {self.allowed} allowed. " if self.allowed else ""
         if self._reached:
             return f"{spent}The job has a checkpoint: run it again to resume, or allow {'more ' * bool(spent)}restarts."
-        return (
-            f"{spent}Raise the limit, or look for a leak with `safetrain doctor`. To finish in spite of a leak, make "
-            "the job resume from a checkpoint (checkpoint_dir) and allow restarts."
-        )
+        advice = f"{spent}Raise the limit, or look for a leak with `safetrain doctor`."
+        if self.allowed:
+            return f"{advice} It saved no safetrain checkpoint (checkpoint_dir), so each restart may have begun afresh."
+        return f"{advice} To finish in spite of a leak, make the job resume (checkpoint_dir) and allow restarts."

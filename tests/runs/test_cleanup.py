@@ -14,6 +14,7 @@ from safetrain.memory import live_heap
 from safetrain.runs import cleanup as cleanup_module
 from safetrain.runs.cleanup import Freed, RunScope, cleanup, run_scope
 from tests.memory.processes import MIB, run_python
+from tests.training.zoo import reseed
 
 X = np.ones((4, 2), "float32")
 
@@ -118,7 +119,7 @@ def test_an_open_tape_keeps_its_py_function_gradient():
 
 def test_settings_and_random_streams_are_kept_where_clear_session_loses_them():
     def observe(between):
-        keras.utils.set_random_seed(1)
+        reseed()
         keras.config.set_dtype_policy("mixed_bfloat16")
         noise = tf.function(lambda: tf.random.uniform(()), autograph=False)
         draws = [noise(), tf.random.uniform(()), keras.random.uniform(())]

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from safetrain import CheckpointError, MemoryLimitError, SafeTrainer, safe_dataset
+from safetrain.errors import SafeTrainWarning
 from tests.training.zoo import assert_identical, data, linear
 
 X, Y = data()
@@ -122,3 +123,8 @@ def test_other_back_ends_keras_2_and_non_models_are_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow"):
         SafeTrainer(model)
+
+
+def test_a_checkpoint_schedule_without_a_directory_warns():
+    with pytest.warns(SafeTrainWarning, match="saves nothing without a `checkpoint_dir`"):
+        SafeTrainer(linear(), checkpoint_every="5min")

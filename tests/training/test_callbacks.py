@@ -1,3 +1,4 @@
+import importlib
 import io
 import re
 import sys
@@ -179,12 +180,11 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize("place", ["terminal", "notebook", "log file"])
+@pytest.mark.parametrize("place", ["terminal", "log file"])
 def test_the_bar_shows_memory_and_redraws_only_where_that_works(place, monkeypatch):
     screen = Terminal() if place == "terminal" else io.StringIO()
     monkeypatch.setattr(sys, "stdout", screen)
-    if place == "notebook":
-        monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    importlib.import_module("ipykernel")  # which doesn't make a notebook; tests/test_notebook.py starts a real one
     history = SafeTrainer(linear()).fit(X, Y, batch_size=4, epochs=2, validation_data=(X, Y))
 
     assert ("\r" in screen.getvalue()) == (place != "log file")

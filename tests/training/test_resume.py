@@ -17,7 +17,7 @@ from examples.ports import gan
 from safetrain import CheckpointError, MemoryLimitError, SafeTrainer, memory_usage, safe_dataset
 from safetrain.errors import SafeTrainWarning
 from safetrain.loop.schedule import Schedule
-from tests.training.zoo import Recorder, assert_identical, classifier, data, linear, numbered
+from tests.training.zoo import Recorder, assert_identical, classifier, data, linear, numbered, reseed
 
 X, Y = data(40)
 
@@ -210,7 +210,7 @@ def test_another_runs_checkpoint_is_refused_and_left_alone():
         ({"units": 3}, {"y": X[:, :3]}, "its data is"),
         ({"activation": "relu"}, {}, "relu"),
         ({"loss": "mae"}, {}, "loss is mse"),
-        ({}, {"epochs": 0}, "only 0 epochs"),
+        ({}, {"epochs": 0}, "has epochs=0"),
         ({"optimizer": "adam"}, {}, "another run"),
         ({"optimizer": keras.optimizers.SGD(0.5)}, {}, "learning rate"),
     ]:
@@ -271,7 +271,7 @@ def test_a_step_that_reads_another_number_or_a_loss_with_another_setting_is_anot
 
 def test_an_eager_step_resumes_keras_global_seed_and_names_an_untracked_generator():
     def job(extra, **options):
-        keras.utils.set_random_seed(0)
+        reseed()
         trainer = SafeTrainer(train_step=lambda: keras.random.normal(()), run_eagerly=True, **options)
         return trainer.fit(steps_per_epoch=2, epochs=2, callbacks=extra, verbose=0).history
 

@@ -7,6 +7,7 @@ from keras import layers
 
 from safetrain._private.counters import tensor_pool
 from safetrain.memory import live_heap
+from safetrain.state.variables import global_seed_state
 
 ROWS, FEATURES, CLASSES = 44, 5, 3
 
@@ -61,6 +62,12 @@ def heap_mib():
 
 def numbered(rows):
     return np.arange(rows, dtype="float32")[:, None]
+
+
+def reseed():
+    """In Keras 3.12, set_random_seed leaves the global generator where it was."""
+    keras.utils.set_random_seed(0)
+    global_seed_state().assign([1, 0])
 
 
 def twins(make):
