@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import script_ops
@@ -111,6 +112,11 @@ def clear_kernel_cache(graphs: Iterable[tf.Graph]) -> bool:
         return False
     context.context().clear_kernel_cache()
     return True
+
+
+def clear_scalar_cache() -> None:
+    """Free the tensor that is kept for each Python number ever converted, such as each value that TensorBoard logs."""
+    pywrap_tfe.TFE_ClearScalarCache()
 
 
 def bound_fused_shapes(graph: tf.Graph) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
 REMEMBERED_PRIVATELY: dict[type, tuple[str, ...]] = {
@@ -40,6 +41,16 @@ def eagerly() -> Iterator[None]:
 
     with tf.init_scope(), tf.variable_creator_scope(unlifted):
         yield
+
+
+def let_saving_find_its_cache() -> None:
+    """Keep `model.save` and `save_weights` from leaking, once either has run.
+
+    Saving stores a list of an optimizer's attributes under one name and looks for it under another. So it makes a new
+    optimizer each time, and TensorFlow keeps kernels for each new variable name.
+    """
+    if names := global_state.get_global_attribute("saving_attr_skipset_Optimizer"):
+        global_state.set_global_attribute("saving_attr_skiplist_Optimizer", names)
 
 
 def restored_epoch(model: keras.Layer) -> int | None:

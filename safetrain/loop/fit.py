@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from keras.callbacks import CallbackList
 
-from safetrain._private import models
+from safetrain._private import caches, models
 from safetrain.data.batches import blank_chunk
 from safetrain.data.feed import Feed
 from safetrain.errors import CheckpointError, MemoryLimitError, SafeTrainWarning
@@ -82,6 +82,8 @@ class Fit:
         position, step = self._position, self.runner.step
         resumed = position.step is not None
         step.reset_metrics()
+        models.let_saving_find_its_cache()
+        caches.clear_scalar_cache()
         self.callbacks.on_epoch_begin(position.epoch)
         if resumed:
             self._resume_in_epoch()

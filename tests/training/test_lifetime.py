@@ -163,6 +163,29 @@ def test_the_live_heap_is_flat_over_epochs_and_a_leaking_callback_shows(trainer)
     assert mib_an_epoch(lambda _: None) < 0.05 < 0.2 < mib_an_epoch([].append)
 
 
+LEAKING_UNDER_KERAS = {
+    "saves the model": lambda: keras.callbacks.ModelCheckpoint("last.weights.h5", save_weights_only=True),
+    "converts new numbers": lambda: keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, _: [tf.constant(epoch + share / 200) for share in range(200)]
+    ),
+}
+
+
+@pytest.mark.skipif(live_heap() is None, reason="needs malloc's statistics")
+@pytest.mark.parametrize("callback", LEAKING_UNDER_KERAS)
+def test_a_callback_is_flat_that_leaks_under_keras(callback):
+    def mib_an_epoch(owner):
+        keras.utils.clear_session(free_memory=False)  # forgets what saving has cached
+        heap = []
+        record = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: heap.append(heap_mib()))
+        owner(linear()).fit(X[:4], Y[:4], epochs=30, callbacks=[LEAKING_UNDER_KERAS[callback](), record], verbose=0)
+        return statistics.median(np.diff(heap[10:]))
+
+    assert mib_an_epoch(SafeTrainer) < 0.02
+    if mib_an_epoch(lambda model: model) < 0.04:
+        pytest.skip("model.fit no longer leaks here, so the cure in loop/fit.py can go")
+
+
 def test_repeated_calls_do_not_leak_and_keeping_their_results_does(trainer):
     def round_():
         trainer.fit(X, Y, batch_size=4, verbose=0)
