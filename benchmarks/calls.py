@@ -10,7 +10,7 @@ import statistics
 import time
 
 import keras
-from harness import fresh, heading, in_turns, ratio, row, spread
+from harness import fresh, heading, one_round, ratio, row, spread
 from workloads import WORKLOADS
 
 import safetrain
@@ -70,5 +70,7 @@ if __name__ == "__main__":
     else:
         heading("Seconds", "call", "SafeTrainer", "Keras", "speed")
         for name in CALLS:
-            ours, theirs = in_turns({owner: (seconds, name, owner) for owner in (True, False)}, args.rounds).values()
+            ways = {ours: (seconds, name, ours) for ours in (True, False)}
+            rounds = [one_round(ways, number) for number in range(args.rounds)]
+            ours, theirs = ([each[way] for each in rounds] for way in ways)
             row(name, spread(ours, 2), spread(theirs, 2), f"**{ratio(theirs, ours):.1f}×**")

@@ -65,13 +65,9 @@ def readings(less: int = 0, every: float = 0.002) -> Iterator[list[tuple[float, 
         done.set()
 
 
-def in_turns(ways: Mapping[str, tuple[Any, ...]], rounds: int) -> dict[str, list[Any]]:
-    """Run each way's function and arguments in a fresh process, in turns, so that a slow minute hits all alike."""
-    results = {name: [] for name in ways}
-    for number in range(rounds):
-        for name in list(ways)[:: -1 if number % 2 else 1]:
-            results[name].append(fresh(*ways[name]))
-    return results
+def one_round(ways: Mapping[Any, tuple[Any, ...]], number: int) -> dict[Any, Any]:
+    """Run each way's function and arguments in a fresh process. Odd rounds go backwards, so that no way is favoured."""
+    return {name: fresh(*ways[name]) for name in list(ways)[:: -1 if number % 2 else 1]}
 
 
 def spread(samples: Sequence[float], digits: int = 1) -> str:

@@ -7,7 +7,7 @@ from timing import Timing
 from workloads import WORKLOADS
 
 BLOCK_BYTES, BLOCK_STEPS = 4 << 20, 250
-SECONDS_A_PLAN = 3
+SECONDS_A_PLAN = 2
 
 
 def limit(name):

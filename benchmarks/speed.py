@@ -11,6 +11,7 @@ its bar off. picture.py draws what --save has written.
 """
 
 import argparse
+import collections
 import functools
 import json
 import os
@@ -20,7 +21,7 @@ import sys
 from pathlib import Path
 
 import timing
-from harness import heading, in_turns, ratio, row, spread
+from harness import heading, one_round, ratio, row, spread
 from limit import limit
 from timing import Timing
 from workloads import WORKLOADS
@@ -102,10 +103,12 @@ if __name__ == "__main__":
     parser.add_argument("--jax", metavar="PYTHON")
     parser.add_argument("--save", type=Path, metavar="FILE")
     args = parser.parse_args()
-    results = {}
-    for name in args.workloads:
-        print(f"Timing {name}", file=sys.stderr)
-        results[name] = in_turns(ways_for(name, args.tables, args.jax), args.rounds)
+    results = {name: collections.defaultdict(list) for name in args.workloads}
+    for number in range(args.rounds):
+        for name, runs in results.items():
+            print(f"Round {number + 1}: {name}", file=sys.stderr)
+            for label, run in one_round(ways_for(name, args.tables, args.jax), number).items():
+                runs[label].append(run)
         if args.save:
             args.save.write_text(json.dumps(results))
     for table in args.tables:

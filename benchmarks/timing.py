@@ -15,7 +15,7 @@ import numpy as np
 from workloads import WORKLOADS
 
 # Some plans are hopeless, such as XLA's loop over a convolution on a CPU, and two epochs show that.
-PATIENCE_SECONDS = 8
+PATIENCE_SECONDS = 6
 
 
 class Timing(NamedTuple):
