@@ -61,7 +61,7 @@ SOURCES = {
 
 @pytest.fixture(autouse=True)
 def _stacks_so_small_that_arrays_need_a_pipeline(monkeypatch):
-    monkeypatch.setattr(layout, "STACK_BATCHES", 256)
+    monkeypatch.setattr(layout, "STACK_BATCHES", 64)
 
 
 @pytest.fixture(scope="module")
