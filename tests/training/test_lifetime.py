@@ -119,7 +119,9 @@ def test_fit_works_outside_the_main_thread(trainer):
 
 
 def counters():
-    return len(context.context().list_function_names()), len(ops._gradient_registry.list())
+    # TensorFlow also registers one function for each kind of eager op, whichever test uses it first.
+    graphs = [name for name in context.context().list_function_names() if not name.startswith("__wrapped__")]
+    return len(graphs), len(ops._gradient_registry.list())
 
 
 def test_close_frees_the_graphs_where_keras_keeps_them():
