@@ -58,11 +58,12 @@ def readings(less: int = 0, every: float = 0.002) -> Iterator[list[tuple[float, 
         while not done.wait(every):
             taken.append((time.perf_counter() - start, (memory_usage() - less) / MIB))
 
-    threading.Thread(target=watch, daemon=True).start()
+    (watcher := threading.Thread(target=watch)).start()
     try:
         yield taken
     finally:
         done.set()
+        watcher.join()
 
 
 def one_round(ways: Mapping[Any, tuple[Any, ...]], number: int) -> dict[Any, Any]:

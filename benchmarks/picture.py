@@ -21,10 +21,13 @@ OURS, DEFAULT, TUNED = "#1f6fd0", "#b9bfc9", "#6b7280"
 def draw_memory(axes):
     for owner, color in {"`model.fit`": TUNED, "SafeTrainer": OURS}.items():
         seconds, mib = zip(*fresh(memory.mib_over_time, owner, memory.ROWS))
-        axes.plot(seconds, mib, color=color, linewidth=2)
-        label, peak = f"{owner.strip('`')}: {max(mib):,.0f} MiB", (seconds[np.argmax(mib)], max(mib))
-        axes.annotate(label, peak, (0, 6), textcoords="offset points", color=color, weight="bold", ha="center")
-    axes.set(xlabel="seconds", ylabel="MiB above the data", xlim=0, ylim=(0, axes.get_ylim()[1] * 1.08))
+        share = 100 * np.array(seconds) / seconds[-1]
+        axes.plot(share, mib, color=color, linewidth=2)
+        label = f"{owner.strip('`')}: {max(mib):,.0f} MiB"
+        axes.annotate(
+            label, (50, max(mib)), (0, 6), textcoords="offset points", color=color, weight="bold", ha="center"
+        )
+    axes.set(xlabel="% of the run", ylabel="MiB above the data", xlim=(0, 100), ylim=(0, axes.get_ylim()[1] * 1.08))
     axes.set_title(f"Memory, in 3 epochs on a {memory.DATA_MIB:,} MiB array", loc="left", weight="bold")
 
 
