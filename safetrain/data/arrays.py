@@ -122,7 +122,7 @@ class ArraySource(Source):
         return self._one_lap.skip(first) if first else self._one_lap
 
     def _fetch(self, number: int) -> list[tf.Tensor]:
-        # These are gathered sooner than a pipeline starts, which one that doesn't run on does for each lap.
+        # So few are gathered sooner than a pipeline starts. Without `run_on`, one would start for every lap.
         if self._cuts.stacks <= (1 if self._run_on else 4):
             return [as_tensor(part) for part in self._cuts.load(number)]
         if self._iterator is None or number != self._next_number:
