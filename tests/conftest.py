@@ -22,7 +22,9 @@ def _ctrl_c_works():
 @pytest.fixture(autouse=True)
 def _fresh_budgets():
     """The budgets of XLA programs and of fused shapes are for a process, and all tests share one."""
-    if caches := sys.modules.get("safetrain._private.caches"):
+    if "tensorflow" in sys.modules:  # or else nothing has been spent, and importing it takes seconds
+        from safetrain._private import caches
+        from safetrain.steps.plans import Budget
+
         caches._fused_shapes.clear()
-    if plans := sys.modules.get("safetrain.steps.plans"):
-        plans.Budget.spent, plans.Budget.announced = 0, False
+        Budget.spent, Budget.announced = 0, False
