@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from safetrain.memory import MemoryGuard, memory_usage
     from safetrain.runs.cleanup import cleanup, run_scope
     from safetrain.runs.isolated import isolated
-    from safetrain.state.buffer import StateBuffer
     from safetrain.state.checkpoints import Checkpoint
+    from safetrain.state.state_buffer import StateBuffer
     from safetrain.steps.decorator import step
     from safetrain.trainer import SafeTrainer
 
@@ -48,7 +48,7 @@ _HOMES = {
     "safe_dataset": "safetrain.data.pipeline",
     "safe_sparse_map": "safetrain.data.sparse",
     "step": "safetrain.steps.decorator",
-    "StateBuffer": "safetrain.state.buffer",
+    "StateBuffer": "safetrain.state.state_buffer",
     "Checkpoint": "safetrain.state.checkpoints",
     "MemoryGuard": "safetrain.memory",
     "memory_usage": "safetrain.memory",

@@ -20,25 +20,26 @@ from safetrain.data.sources import Batching, data_of, is_shuffled_here, open_fee
 from safetrain.data.weights import ClassWeights
 from safetrain.errors import SafeTrainWarning
 from safetrain.loop import fit_arguments
+from safetrain.loop.blocks import first_layouts
+from safetrain.loop.callback_list import callback_list
+from safetrain.loop.callback_model import host_of
 from safetrain.loop.evaluate import evaluate
 from safetrain.loop.fit import Fit
-from safetrain.loop.hooks import callback_list
-from safetrain.loop.hosts import host_of
-from safetrain.loop.keeper import Keeper, Keeping
-from safetrain.loop.passes import first_layouts
 from safetrain.loop.predict import as_result, predict
-from safetrain.loop.schedule import Schedule
 from safetrain.loop.signals import Signals
+from safetrain.loop.stops import Stops, require_room
 from safetrain.loop.validation import Validation
-from safetrain.loop.watch import Watch, require_room
 from safetrain.memory import MemoryGuard, Size
+from safetrain.resume.checkpointer import Checkpointer, CheckpointOptions
+from safetrain.resume.schedule import Schedule
 from safetrain.state.checkpoints import check_objects
 from safetrain.state.snapshots import Snapshot, Snapshots
 from safetrain.state.store import writable_directory
-from safetrain.steps.plans import Plan
-from safetrain.steps.protocol import Options, as_floats
-from safetrain.steps.roles import Roles
+from safetrain.steps.base import as_floats
 from safetrain.steps.runner import Runner
+from safetrain.steps.runners import Runners
+from safetrain.tracing.options import Options
+from safetrain.tracing.plans import Plan
 
 
 class SafeTrainer:
@@ -90,14 +91,14 @@ class SafeTrainer:
         options = Options(
             jit, bool(run_eagerly), arguments.count("max_traces", max_traces), self._buckets, checkpoint_dir is not None
         )
-        self._roles = Roles(model, train_step, eval_step, track, options)
+        self._runners = Runners(model, train_step, eval_step, track, options)
         self._seed = None if seed is None else arguments.shuffle_seed(seed)
         self._guard = MemoryGuard(memory_limit)
         schedule = Schedule.parse(checkpoint_every)
         directory = None if checkpoint_dir is None else writable_directory("checkpoint_dir", checkpoint_dir)
-        self._keeping = Keeping(directory, schedule, bool(resume))
+        self._keeping = CheckpointOptions(directory, schedule, bool(resume))
         if directory:
-            check_objects(self._roles.track)
+            check_objects(self._runners.track)
         elif not schedule.due_after_epoch:
             message = f"checkpoint_every={checkpoint_every!r} saves nothing without a `checkpoint_dir`. Pass one."
             warnings.warn(message, SafeTrainWarning, stacklevel=2)
@@ -108,17 +109,17 @@ class SafeTrainer:
 
     @property
     def model(self) -> Any:
-        return self._roles.model
+        return self._runners.model
 
     @property
     def plan(self) -> Plan | None:
         """How the training step runs and why; None before the first `fit`."""
-        return self._roles.plan
+        return self._runners.plan
 
     @property
     def trace_count(self) -> int:
         """How often the training step has been traced."""
-        return self._roles.trace_count
+        return self._runners.trace_count
 
     def fit(
         self,
@@ -146,8 +147,8 @@ class SafeTrainer:
             MemoryLimitError: At the memory limit, after saving a checkpoint.
             CheckpointError: If `checkpoint_dir` holds another run's checkpoint.
         """
-        roles, runner, host = self._roles, self._roles.train("`fit`"), host_of(self.model)
-        span, team = fit_arguments.epoch_range(initial_epoch, epochs), runner.step.team
+        runners, runner, host = self._runners, self._runners.train("`fit`"), host_of(self.model)
+        span, workers = fit_arguments.epoch_range(initial_epoch, epochs), runner.step.workers
         frequency = fit_arguments.validation_frequency(validation_freq)
         data = data_of(x, y, sample_weight, for_function=runner.step.is_function)
         how = dataclasses.replace(
@@ -157,17 +158,17 @@ class SafeTrainer:
             drop_remainder=bool(drop_remainder),
             class_weight=class_weight,
         )
-        tester = roles.test("Validation") if validation_data is not None or validation_split else None
+        tester = runners.test("Validation") if validation_data is not None or validation_split else None
         if tester and validation_data is not None:
             held_out, first_row = fit_arguments.held_out(validation_data, for_function=tester.step.is_function), 0
         elif tester:
             data, held_out = fit_arguments.split_off(data, validation_split)
             validation_data, first_row = (x, y, sample_weight), held_out.rows.start
 
-        with activity.running("fit"), team.watching_peers(), contextlib.ExitStack() as stack:
-            keeper = Keeper(self._keeping, self._fits_done + 1, roles, team, stack)
+        with activity.running("fit"), workers.watching_peers(), contextlib.ExitStack() as stack:
+            keeper = Checkpointer(self._keeping, self._fits_done + 1, runners, workers, stack)
             seed = arguments.shuffle_seed(self._seed) if how.shuffle and is_shuffled_here(data) else 0
-            seed = team.exchange(keeper.resuming.state["seed"] if keeper.resuming else seed)[0]
+            seed = workers.exchange(keeper.resuming.state["seed"] if keeper.resuming else seed)[0]
             feeds = [stack.enter_context(open_feed(data, dataclasses.replace(how, seed=seed)))]
             validation = None
             if tester:
@@ -185,10 +186,10 @@ class SafeTrainer:
             keeper.require_agreement(span)
             require_room(self._guard, sum(feed.source.nbytes for feed in feeds), self.model, runner.step.optimizers())
             hooks = callback_list(
-                callbacks, host, team, history=True, verbose=verbose, epochs=span.stop, steps=feeds[0].steps
+                callbacks, host, workers, history=True, verbose=verbose, epochs=span.stop, steps=feeds[0].steps
             )
-            watch = Watch(self._guard, stack.enter_context(Signals(terminations=keeper.schedule is not None)), team)
-            Fit(host, roles, runner, feeds[0], validation, span, hooks, keeper, watch, self._note_traced).run()
+            watch = Stops(self._guard, stack.enter_context(Signals(terminations=keeper.schedule is not None)), workers)
+            Fit(host, runners, runner, feeds[0], validation, span, hooks, keeper, watch, self._note_traced).run()
             self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
         return getattr(host, "history", None)
 
@@ -207,10 +208,10 @@ class SafeTrainer:
         """Return the loss and the metrics, as `keras.Model.evaluate` does."""
         if kwargs:
             raise ValueError(f"Arguments not recognized: {sorted(kwargs)}. `evaluate` takes those of Keras's.")
-        runner, host = self._roles.test("`evaluate`"), host_of(self.model)
+        runner, host = self._runners.test("`evaluate`"), host_of(self.model)
         data = data_of(x, y, sample_weight, for_function=runner.step.is_function)
         with self._one_pass("evaluate", runner, data, batch_size, steps) as (feed, layouts):
-            hooks = callback_list(callbacks, host, runner.step.team, verbose=verbose, epochs=1, steps=feed.steps)
+            hooks = callback_list(callbacks, host, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps)
             logs = evaluate(host, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard.check)
         return logs if return_dict else runner.step.in_order(logs)
 
@@ -223,9 +224,11 @@ class SafeTrainer:
         callbacks: Any = None,
     ) -> Any:
         """Return the model's outputs, as `keras.Model.predict` does."""
-        runner = self._roles.predict("predict")
+        runner = self._runners.predict("predict")
         with self._one_pass("predict", runner, data_of(x), batch_size, steps) as (feed, layouts):
-            hooks = callback_list(callbacks, self.model, runner.step.team, verbose=verbose, epochs=1, steps=feed.steps)
+            hooks = callback_list(
+                callbacks, self.model, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps
+            )
             return predict(self.model, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard)
 
     def train_on_batch(
@@ -237,31 +240,31 @@ class SafeTrainer:
         return_dict: bool = False,
     ) -> Any:
         """Take one training step, and return its logs."""
-        runner = self._roles.train("`train_on_batch`")
+        runner = self._runners.train("`train_on_batch`")
         if class_weight is not None:
             x, y, sample_weight = ClassWeights(class_weight).add_to((x, y, sample_weight))
         return self._on_batch(runner, x, y, sample_weight, return_dict)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
         """Return the logs for one batch."""
-        return self._on_batch(self._roles.test("`test_on_batch`"), x, y, sample_weight, return_dict)
+        return self._on_batch(self._runners.test("`test_on_batch`"), x, y, sample_weight, return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
         """Return the model's outputs for one batch."""
-        runner = self._roles.predict("predict_on_batch")
+        runner = self._runners.predict("predict_on_batch")
         return nests.map_leaves(as_result, runner.run_alone(self._one_batch(runner, (x,))))
 
     def snapshot(self) -> Snapshot:
         """Return all tracked state as picklable arrays: weights, optimizers, seeds, metrics and `track`."""
-        return self._snapshots.take(self._roles.tracked())
+        return self._snapshots.take(self._runners.tracked())
 
     def restore(self, snapshot: Snapshot) -> None:
         """Put a snapshot back in place, keeping the traces. Variables made since go back to their initial values."""
-        self._snapshots.restore(self._roles.tracked(), snapshot)
+        self._snapshots.restore(self._runners.tracked(), snapshot)
 
     def close(self) -> None:
         """Free the traces and the programs. Using the trainer again makes new ones."""
-        self._roles.close()
+        self._runners.close()
 
     def __enter__(self) -> "SafeTrainer":
         return self
@@ -273,9 +276,11 @@ class SafeTrainer:
     def _one_pass(
         self, name: str, runner: Runner, data: Any, batch_size: Any, steps: Any
     ) -> Iterator[tuple[Feed, list[Layout]]]:
-        how, team = self._batching(runner, batch_size, arguments.step_cap("steps", steps)), runner.step.team
-        with activity.running(name), team.watching_peers(), open_feed(data, how) as feed:
-            team.require_same({"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps})
+        how, workers = self._batching(runner, batch_size, arguments.step_cap("steps", steps)), runner.step.workers
+        with activity.running(name), workers.watching_peers(), open_feed(data, how) as feed:
+            workers.require_same(
+                {"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps}
+            )
             self._guard.require(feed.source.nbytes, "the batches")
             yield feed, first_layouts(feed, "x")
 
@@ -295,7 +300,7 @@ class SafeTrainer:
             batch = x if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(*batch)
         chunk = self._one_batch(runner, batch)
         runner.step.reset_metrics()
-        logs = runner.step.team.total(as_floats(runner.run_alone(chunk)))
+        logs = runner.step.workers.total(as_floats(runner.run_alone(chunk)))
         if runner.step.replicas:
             logs = as_floats(runner.step.final_logs(logs))
         return logs if return_dict else runner.step.in_order(logs)
@@ -309,4 +314,4 @@ class SafeTrainer:
 
     def _note_traced(self) -> None:
         if self._snapshots.in_use:
-            self._snapshots.note_traced(self._roles.tracked())
+            self._snapshots.note_traced(self._runners.tracked())

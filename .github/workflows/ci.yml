@@ -64,4 +64,4 @@ jobs:
       - name: The real footprint probe, the hard limit and isolation
         run: python scripts/check_mac.py
       - name: The same results as Keras
-        run: python -m pytest --quiet tests/training/test_parity.py
+        run: python -m pytest --quiet tests/trainer/test_parity.py

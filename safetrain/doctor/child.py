@@ -121,7 +121,7 @@ class Doctor:
         self._done = True
 
     def _save(self, ending: str, error: str) -> None:
-        samples = self._examination.watch.samples
+        samples = self._examination.recorder.samples
         samples = samples[:: -(1 + len(samples) // _MAX_POINTS)][::-1]
         used = samples[-1].used if samples else 0
         report = Report(

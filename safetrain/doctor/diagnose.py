@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from safetrain.doctor.diagnosis import Diagnosis, locate
 from safetrain.leaks import Baseline
+from safetrain.leaks.recorder import Recorder
 from safetrain.leaks.sites import LineTracer, definition, here
 from safetrain.leaks.trend import GAPS
 from safetrain.leaks.verdict import Verdict, judge
-from safetrain.leaks.watch import Watch
 from safetrain.leaks.window import Window
 from safetrain.memory import MemoryGuard
 
@@ -32,55 +32,55 @@ def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
     _check(fn, rounds)
     tracer = LineTracer()
     guard = MemoryGuard()._explain_with(Baseline().likely_cause)
-    with Watch(fn) as watch:
+    with Recorder(fn) as recorder:
 
         def run(count: int) -> None:
             for _ in range(count):
                 guard.check()
                 fn()
-                watch.sample(len(watch.samples))
+                recorder.sample(len(recorder.samples))
 
-        watch.sample(0)
+        recorder.sample(0)
         run(_WARM_UP)
         if rounds < GAPS:
             run(rounds)
             return Diagnosis(None, note=f"It takes {GAPS} rounds or more to tell a leak from noise, not {rounds}.")
-        verdict = _glance(watch, run, rounds) or _measure(watch, lambda: run(rounds))
+        verdict = _glance(recorder, run, rounds) or _measure(recorder, lambda: run(rounds))
     if verdict.needs_tracing:
         tracer.start(outside_heap=verdict.outside_heap)
         try:
             fn()
         finally:
             tracer.stop()
-    files = watch.census.files if watch.census else []
+    files = recorder.census.files if recorder.census else []
     return locate(verdict, tracer, files, definition(fn) or here(), round="call")
 
 
-def _glance(watch: Watch, run: Callable[[int], None], rounds: int) -> Verdict | None:
+def _glance(recorder: Recorder, run: Callable[[int], None], rounds: int) -> Verdict | None:
     """Spare a function that seems healthy the pause of a survey, for as long as its memory doesn't stir."""
-    window = Window(watch.samples[-2:], aligned=True)
+    window = Window(recorder.samples[-2:], aligned=True)
     for _ in range(rounds):
         levels = [sample.heap + sample.tensors for sample in window.samples]
         allowance = window.noise * min(len(levels) / 12, 1) / 2
-        if max(levels) - min(levels) > allowance or watch.calls.saw_graphs_grow():
+        if max(levels) - min(levels) > allowance or recorder.calls.saw_graphs_grow():
             return None
         run(1)
-        window.samples.append(watch.samples[-1])
+        window.samples.append(recorder.samples[-1])
     return None if window.moved() else judge([window])
 
 
-def _measure(watch: Watch, run_rounds: Callable[[], None]) -> Verdict:
-    watch.survey()
+def _measure(recorder: Recorder, run_rounds: Callable[[], None]) -> Verdict:
+    recorder.survey()
     while True:
         run_rounds()
-        assert watch.current is not None
-        if not watch.worth_a_survey():
-            return judge([watch.current])
-        watch.survey()
-        verdict = judge(watch.windows)
+        assert recorder.current is not None
+        if not recorder.worth_a_survey():
+            return judge([recorder.current])
+        recorder.survey()
+        verdict = judge(recorder.windows)
         # Even a single jump needs another look: it may be the first of many.
-        explained = verdict.causes or (watch.windows[-1].is_steady() and verdict.leaking is False)
-        if explained or not watch.windows[-1].growth() or len(watch.windows) == _MAX_WINDOWS:
+        explained = verdict.causes or (recorder.windows[-1].is_steady() and verdict.leaking is False)
+        if explained or not recorder.windows[-1].growth() or len(recorder.windows) == _MAX_WINDOWS:
             return verdict
 
 

@@ -8,9 +8,9 @@ from types import FrameType
 from typing import NamedTuple
 
 from safetrain.doctor.diagnosis import Diagnosis, locate
+from safetrain.leaks.recorder import Recorder, is_importing
 from safetrain.leaks.sites import LineTracer, Site, here, user_frames
 from safetrain.leaks.verdict import Verdict, judge
-from safetrain.leaks.watch import Watch, is_importing
 from safetrain.leaks.window import Window
 from safetrain.memory import memory_usage
 from safetrain.memory.sizes import MIB
@@ -32,7 +32,7 @@ class Examination:
     """
 
     def __init__(self, seconds: float) -> None:
-        self.watch = Watch()
+        self.recorder = Recorder()
         self._seconds = seconds
         self._clock = 0.0  # leaves out our own pauses and the import of TensorFlow
         self._last_look = time.monotonic()
@@ -57,7 +57,7 @@ class Examination:
         """Take a sample. `frame` is where the program was paused for it, unless this is another thread."""
         if not (is_importing("tensorflow") or is_importing("keras")):
             self._clock += time.monotonic() - self._last_look
-            self.watch.sample(self._clock)
+            self.recorder.sample(self._clock)
             self._lines[here()] += 1
             if self._clock >= self._trace_until:
                 self._tracer.stop()
@@ -67,13 +67,13 @@ class Examination:
     def diagnosis(self) -> Diagnosis:
         """Return the verdict so far."""
         home = next((line for line, _ in self._lines.most_common() if line), None)
-        files = self.watch.census.files if self.watch.census else []
+        files = self.recorder.census.files if self.recorder.census else []
         return locate(self._verdict, self._tracer, files, home, round="second")
 
     def conclude(self, frames: Sequence[FrameType], *, returned: bool) -> None:
         """Judge the last window. If the script has `returned`, the variables of its functions are gone."""
         self._tracer.stop()
-        window, earlier = self.watch.current, self.watch.windows
+        window, earlier = self.recorder.current, self.recorder.windows
         if window is None:
             return
         if returned:  # the very end is a last evaluation, saving and cleaning up
@@ -90,16 +90,16 @@ class Examination:
             self._verdict = _TOO_SHORT  # it may still be preparing
 
     def _survey_if_due(self, frame: FrameType | None) -> None:
-        stage = _Stage("tensorflow" in sys.modules, self.watch.calls.totals["steps"] >= _WARM_UP_STEPS)
+        stage = _Stage("tensorflow" in sys.modules, self.recorder.calls.totals["steps"] >= _WARM_UP_STEPS)
         if stage != self._stage:  # what came before was preparation
             self._stage, self._stage_start, self._verdict = stage, self._clock, _TOO_SHORT
-            self._used_at_stage_start = self.watch.samples[-1].used
-            self.watch.current, self.watch.windows = None, []
-        window = self.watch.current
+            self._used_at_stage_start = self.recorder.samples[-1].used
+            self.recorder.current, self.recorder.windows = None, []
+        window = self.recorder.current
         if window is None:
             waited = self._clock - self._stage_start > (3 if stage.imported else 0.5)
-            if stage.training or waited or self.watch.samples[-1].used > self._used_at_stage_start + 128 * MIB:
-                self.watch.survey()
+            if stage.training or waited or self.recorder.samples[-1].used > self._used_at_stage_start + 128 * MIB:
+                self.recorder.survey()
             return
         due = self._stage_start + 2 * (window.samples[0].at - self._stage_start) <= self._clock < 0.6 * self._seconds
         if due and len(window.samples) % 5 == 0 and self._is_long_enough(window):
@@ -115,14 +115,14 @@ class Examination:
         return window.steps >= 4 if self._stage.training else window.span >= 1 or window.growth() > 256 * MIB
 
     def _judge(self, frames: Sequence[FrameType]) -> Verdict:
-        window = self.watch.current
+        window = self.recorder.current
         assert window is not None
         end = window.samples[-1].at
         start = min(window.samples[0].at, self._stage_start + (end - self._stage_start) / 5)
-        long_view = Window([sample for sample in self.watch.samples if start <= sample.at <= end], aligned=False)
-        if self.watch.worth_a_survey() or long_view.is_steady():
-            self.watch.survey(frames)
-            verdict = judge(self.watch.windows, long_view)
+        long_view = Window([sample for sample in self.recorder.samples if start <= sample.at <= end], aligned=False)
+        if self.recorder.worth_a_survey() or long_view.is_steady():
+            self.recorder.survey(frames)
+            verdict = judge(self.recorder.windows, long_view)
         else:
             verdict = judge([window], long_view)
         if verdict.leaking is False and window.span < 0.5:

@@ -6,9 +6,9 @@ from typing import Any
 from keras.callbacks import CallbackList
 
 from safetrain.data.feed import Feed
-from safetrain.loop.hooks import BatchHooks
-from safetrain.loop.passes import run_blocks
-from safetrain.steps.protocol import Logs, as_floats
+from safetrain.loop.blocks import run_blocks
+from safetrain.loop.callback_list import BatchHooks
+from safetrain.steps.base import Logs, as_floats
 from safetrain.steps.runner import Runner
 
 

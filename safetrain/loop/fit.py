@@ -13,38 +13,38 @@ from safetrain._private import caches, models
 from safetrain.data.batches import blank_chunk
 from safetrain.data.feed import Feed
 from safetrain.errors import CheckpointError, MemoryLimitError, SafeTrainWarning
-from safetrain.loop import callback_state
-from safetrain.loop.hooks import BatchHooks
-from safetrain.loop.hosts import StandIn, direct_monitors, lending_optimizer
-from safetrain.loop.keeper import Keeper, Position, tell
-from safetrain.loop.passes import first_layouts, run_blocks
+from safetrain.loop.blocks import first_layouts, run_blocks
+from safetrain.loop.callback_list import BatchHooks
+from safetrain.loop.callback_model import StandIn, direct_monitors, lending_optimizer
 from safetrain.loop.progress import ProgressBar
+from safetrain.loop.stops import Stops
 from safetrain.loop.validation import Validation
-from safetrain.loop.watch import Watch
+from safetrain.resume import callback_state
+from safetrain.resume.checkpointer import Checkpointer, Position, tell
 from safetrain.state.variables import remember
-from safetrain.steps.protocol import as_floats
-from safetrain.steps.roles import Roles
+from safetrain.steps.base import as_floats
 from safetrain.steps.runner import Runner
+from safetrain.steps.runners import Runners
 
 
 @dataclass
 class Fit:
     model: Any
     """What callbacks see as the model."""
-    roles: Roles
+    runners: Runners
     runner: Runner
     feed: Feed
     validation: Validation | None
     epochs: range
     callbacks: CallbackList
-    keeper: Keeper
-    watch: Watch
+    keeper: Checkpointer
+    watch: Stops
     on_traced: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._position = Position(self.epochs.start)
         self._prepared = False
-        self._team = self.runner.step.team
+        self._workers = self.runner.step.workers
 
     def run(self) -> None:
         self.feed.seek(self.epochs.start)
@@ -72,7 +72,7 @@ class Fit:
             self._resume(resuming.state)
             ended = self._position.step is None and (self._position.stopped or self._position.epoch >= self.epochs.stop)
             news = "this fit has already finished, so its result is restored" if ended else f"resuming {self._position}"
-            if self._team.is_chief:
+            if self._workers.is_chief:
                 tell(f"{news}, from {resuming.path}")
         elif (epoch := models.restored_epoch(self.model)) and epoch != self.epochs.start:
             self._position.epoch = epoch
@@ -104,7 +104,7 @@ class Fit:
         self.callbacks.on_epoch_end(position.epoch, logs)
 
         self._position = Position(
-            position.epoch + 1, None, position.steps, self._team.any(self.model.stop_training), as_floats(logs)
+            position.epoch + 1, None, position.steps, self._workers.any(self.model.stop_training), as_floats(logs)
         )
         self._note_feeds()
         is_last = self._position.stopped or self._position.epoch == self.epochs.stop
@@ -134,7 +134,11 @@ class Fit:
             if self.watch.must_stop():
                 self._note_feeds()
                 self._stop()
-            if schedule and not schedule.due_after_epoch and self._team.any(schedule.due_after_block(position.steps)):
+            if (
+                schedule
+                and not schedule.due_after_epoch
+                and self._workers.any(schedule.due_after_block(position.steps))
+            ):
                 self._note_feeds()
                 self._save()
             self.watch.forecast(position.steps, total)
@@ -174,7 +178,7 @@ class Fit:
             yield
             return
         if isinstance(self.model, StandIn):
-            self.model.hold(self.roles.tracked)
+            self.model.hold(self.runners.tracked)
         direct_monitors(self.callbacks.callbacks, [metric for each in self._runners for metric in each.step.metrics()])
         with lending_optimizer(self.model, self.runner.step.optimizers(), self.callbacks.callbacks):
             yield
@@ -187,7 +191,7 @@ class Fit:
 
     def _build_eagerly(self) -> None:
         """With no trace to make the variables, a step on zeros does. What it does to those that exist is undone."""
-        before = self.roles.tracked()
+        before = self.runners.tracked()
         undo = remember(
             [*before.all_weights, *(each for owner in before.optimizers.values() for each in owner.variables)]
         )

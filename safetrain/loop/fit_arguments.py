@@ -13,7 +13,7 @@ from safetrain.data import nests
 from safetrain.data.sources import DEFAULT_BATCH_SIZE, Batching, data_of, stream_kind
 from safetrain.data.table import Table
 from safetrain.errors import SafeTrainWarning
-from safetrain.steps.protocol import Logs
+from safetrain.steps.base import Logs
 
 
 def epoch_range(initial_epoch: Any, epochs: Any) -> range:

@@ -10,10 +10,10 @@ from keras.callbacks import CallbackList
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
-from safetrain.loop.hooks import BatchHooks
-from safetrain.loop.passes import run_blocks
+from safetrain.loop.blocks import run_blocks
+from safetrain.loop.callback_list import BatchHooks
 from safetrain.memory import MemoryGuard
-from safetrain.steps.protocol import Logs
+from safetrain.steps.base import Logs
 from safetrain.steps.runner import Runner
 
 

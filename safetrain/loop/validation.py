@@ -9,10 +9,10 @@ from keras.callbacks import CallbackList
 
 from safetrain.data.feed import Feed
 from safetrain.errors import SafeTrainWarning
+from safetrain.loop.blocks import first_layouts
 from safetrain.loop.evaluate import evaluate
-from safetrain.loop.passes import first_layouts
 from safetrain.state.variables import remember, variables_of
-from safetrain.steps.protocol import Logs, Step
+from safetrain.steps.base import Logs, Step
 from safetrain.steps.runner import Runner
 
 

@@ -9,9 +9,9 @@ from types import TracebackType
 
 from safetrain.errors import MemoryLimitError, SafeTrainWarning
 from safetrain.memory.growth import Growth
+from safetrain.memory.interrupter import Interrupter
 from safetrain.memory.limits import KillLimit, Limit, MachineLimit, StatedLimit
 from safetrain.memory.room import capacity
-from safetrain.memory.sentry import Sentry
 from safetrain.memory.sizes import Size, format_size, parse_limit
 from safetrain.memory.supervision import Supervision, request_restart_if_memory_ends_the_program
 from safetrain.memory.tree import ProcessTree
@@ -59,7 +59,7 @@ class MemoryGuard:
         self._next_reading = 0.0
         self._depth = 0
         self._checked_by_hand = False
-        self._sentry: Sentry | None = None
+        self._interrupter: Interrupter | None = None
         self._watchdog: Watchdog | None = None
         self._watchdog_limit: list[Limit] = []
         if self.limit is not None and memory_usage() > self.limit and (used := _after_collecting()) > self.limit:
@@ -75,7 +75,7 @@ class MemoryGuard:
             if self._kill:
                 self._start_watchdog()
             if not self._checked_by_hand:
-                self._sentry = Sentry(self._verdict)
+                self._interrupter = Interrupter(self._verdict)
         self._depth += 1
         return self
 
@@ -86,7 +86,7 @@ class MemoryGuard:
         if self._depth > 0:
             return
         try:
-            message = self._dismiss_sentry()
+            message = self._dismiss_interrupter()
         finally:
             if self._watchdog is not None:
                 self._watchdog.stop()
@@ -148,14 +148,14 @@ class MemoryGuard:
 
     def _hand_over(self) -> None:
         self._checked_by_hand = True
-        self._dismiss_sentry()
+        self._dismiss_interrupter()
 
-    def _dismiss_sentry(self) -> str | None:
-        sentry, self._sentry = self._sentry, None
-        if sentry is None:
+    def _dismiss_interrupter(self) -> str | None:
+        interrupter, self._interrupter = self._interrupter, None
+        if interrupter is None:
             return None
-        sentry.dismiss()
-        return sentry.message
+        interrupter.dismiss()
+        return interrupter.message
 
     def _start_watchdog(self) -> None:
         self._watchdog = Watchdog(self.limit)

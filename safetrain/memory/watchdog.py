@@ -19,7 +19,7 @@ from safetrain.memory.tree import ProcessTree, is_alive
 _FASTEST_FILL = 32 * GIB  # bytes a second; with huge pages, one thread alone passes 10 GiB
 
 
-class Watch:
+class TreeMonitor:
     """Readings of a process tree from outside, against a limit if there is one, and the machine's always."""
 
     def __init__(self, tree: ProcessTree, limit: int | None) -> None:
@@ -69,7 +69,7 @@ def keep_watch(pid: int, limit: int | None) -> None:
     """The watchdog's program."""
     owner = psutil.Process(pid)
     ourselves = {os.getpid(), os.getppid()} - {pid}  # on Windows, a virtual environment's Python has a launcher
-    watch = Watch(ProcessTree(pid, spare=ourselves), limit)
+    monitor = TreeMonitor(ProcessTree(pid, spare=ourselves), limit)
     orphaned = threading.Event()
 
     def wait_for_end_of_input() -> None:
@@ -78,16 +78,16 @@ def keep_watch(pid: int, limit: int | None) -> None:
 
     threading.Thread(target=wait_for_end_of_input, daemon=True).start()
     print("watching", flush=True)
-    while (reason := watch.breach()) is None:
-        if orphaned.wait(watch.pause) or not is_alive(owner):  # a fork of the owner can hold the pipe open
+    while (reason := monitor.breach()) is None:
+        if orphaned.wait(monitor.pause) or not is_alive(owner):  # a fork of the owner can hold the pipe open
             return
-    watch.tree.freeze()
+    monitor.tree.freeze()
     request_restart(f"its own guard killed it: {reason}")
     with contextlib.suppress(OSError):
         print(
-            f"safetrain: killing process {pid}: {reason}. {watch.growth.describe()}\n"
+            f"safetrain: killing process {pid}: {reason}. {monitor.growth.describe()}\n"
             "Raise the limit, or look for a leak with `safetrain doctor`.",
             file=sys.stderr,
             flush=True,
         )
-    watch.tree.kill()
+    monitor.tree.kill()

@@ -16,7 +16,7 @@ from safetrain.errors import MemoryLimitError
 from safetrain.memory import format_size
 from safetrain.memory.room import oom_kills
 from safetrain.memory.tree import ProcessTree
-from safetrain.memory.watchdog import Watch
+from safetrain.memory.watchdog import TreeMonitor
 from safetrain.runs.child import Outcome, Surroundings
 from safetrain.runs.errors import ChildCrashedError, ChildKilledError, ChildTimeoutError
 from safetrain.runs.launch import Child
@@ -31,7 +31,7 @@ class Attempt:
     def __init__(self, child: Child, name: str, *, limit: int | None) -> None:
         self._child = child
         self._name = name
-        self._watch = Watch(ProcessTree(child.pid), limit)
+        self._monitor = TreeMonitor(ProcessTree(child.pid), limit)
         self._oom_kills = oom_kills()
         self._reply: tuple[Outcome, Parcel] | None = None
         self._failure: Exception | None = None
@@ -68,21 +68,21 @@ class Attempt:
         return self._reply
 
     def _watch_until(self, deadline: float) -> None:
-        while not self._ended.wait(self._watch.pause):
-            breach = self._watch.breach()
+        while not self._ended.wait(self._monitor.pause):
+            breach = self._monitor.breach()
             if self._answered.is_set():
                 # Only exit handlers and leftover threads remain, and they may not hold up the answer.
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_EXIT)
                 if breach or time.monotonic() > deadline:
                     return
             elif breach:
-                sentences = [f"{self._name} was killed: {breach}.", self._watch.growth.describe()]
+                sentences = [f"{self._name} was killed: {breach}.", self._monitor.growth.describe()]
                 raise MemoryLimitError(" ".join(filter(None, sentences)))
             elif time.monotonic() > deadline:
                 raise ChildTimeoutError(f"{self._name} was still running at its timeout, and was killed.")
 
     def _kill_what_is_left(self) -> None:
-        self._watch.tree.kill()
+        self._monitor.tree.kill()
         if sys.platform != "win32":  # what the child started in its last moment is still in its process group
             with contextlib.suppress(OSError):
                 os.killpg(self._child.pid, signal.SIGKILL)
@@ -114,7 +114,7 @@ class Attempt:
         if cause in _CRASH_SIGNALS:
             return ChildCrashedError(f"{name} crashed in native code, with {cause}. Its Python stack is printed above.")
         if cause == "SIGKILL" and oom_kills() > self._oom_kills:
-            held = format_size(self._watch.growth.latest[1])
+            held = format_size(self._monitor.growth.latest[1])
             return MemoryLimitError(f"{name} was killed by the system for lack of memory, when it held {held}.")
         return ChildKilledError(f"{name} was killed by {cause} from outside, as by a user or a job scheduler.")
 

@@ -15,7 +15,7 @@ from types import FrameType
 from safetrain.memory.room import oom_kills
 from safetrain.memory.supervision import Supervision, take_notes
 from safetrain.memory.tree import ProcessTree
-from safetrain.memory.watchdog import Watch
+from safetrain.memory.watchdog import TreeMonitor
 from safetrain.runs.restarts import Restarts
 
 _KILLED = 128 + 9
@@ -75,16 +75,16 @@ class Supervisor:
         )
         if self._stop_signal is not None:  # it came while there was no child to pass it to
             child.send_signal(self._stop_signal)
-        watch = Watch(ProcessTree(child.pid), self._limit)
+        monitor = TreeMonitor(ProcessTree(child.pid), self._limit)
         while child.poll() is None:
-            if breach := watch.breach():
-                watch.tree.kill()
+            if breach := monitor.breach():
+                monitor.tree.kill()
                 child.wait()
-                return _KILLED, watch.tree, f"it was killed because {breach}. {watch.growth.describe()}".rstrip()
-            time.sleep(watch.pause)
+                return _KILLED, monitor.tree, f"it was killed because {breach}. {monitor.growth.describe()}".rstrip()
+            time.sleep(monitor.pause)
         code = child.returncode if child.returncode >= 0 else 128 - child.returncode
         by_kernel = code == _KILLED and oom_kills() > oom_kills_before
-        return code, watch.tree, "the system killed it for lack of memory" if by_kernel else None
+        return code, monitor.tree, "the system killed it for lack of memory" if by_kernel else None
 
     @contextlib.contextmanager
     def _forwarding_signals(self) -> Iterator[None]:

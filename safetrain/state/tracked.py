@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from safetrain._private import models
 from safetrain.data import nests
-from safetrain.state.reach import GENERATORS, OWNERS, Reach
+from safetrain.state.closures import GENERATORS, OWNERS, ClosureScan
 from safetrain.state.variables import distinct, raw, variables_of
 
 
@@ -57,7 +57,9 @@ class Tracked:
         `metrics` are those to keep, beside any in `track`; None keeps the models' own. `scratch` ones are left out.
         """
         state = cls(objects={name: item for name, item in track.items() if not isinstance(item, OWNERS)})
-        owners = Reach({**roots, **{name: item for name, item in track.items() if isinstance(item, OWNERS)}}).owners
+        owners = ClosureScan(
+            {**roots, **{name: item for name, item in track.items() if isinstance(item, OWNERS)}}
+        ).owners
         for name, owner in list(owners.items()):
             if isinstance(owner, tf.Module) or any(owner is item for item in track.values()):
                 owners.update(_held_by(name, owner, {id(known) for known in owners.values()}))

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from safetrain import arguments
 from safetrain._private import graphs
-from safetrain.steps.calls import Calls, Settings
+from safetrain.steps.dispatch import Dispatcher, Settings
 
 
 class SafeStep:
@@ -20,7 +20,7 @@ class SafeStep:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options, self._owner = function, options, owner
         self._slot = f"_safetrain_step_{getattr(function, '__qualname__', '')}"
-        self._own_calls: Calls | None = None
+        self._own_calls: Dispatcher | None = None
 
     def __get__(self, instance: Any, kind: type | None = None) -> "SafeStep":
         if instance is None or self._owner is not None:
@@ -45,10 +45,12 @@ class SafeStep:
         calls = self._calls()
         return calls(self._function, calls.bind(args, kwargs))
 
-    def _calls(self) -> Calls:
+    def _calls(self) -> Dispatcher:
         home, slot = (vars(self), "_own_calls") if self._owner is None else (vars(self._owner), self._slot)
         if home.get(slot) is None:
-            home[slot] = Calls(getattr(self._function, "__name__", "step"), _settings(self._function, **self._options))
+            home[slot] = Dispatcher(
+                getattr(self._function, "__name__", "step"), _settings(self._function, **self._options)
+            )
         return home[slot]
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.state.variables import raw, variables_of
-from safetrain.steps.protocol import Logs
+from safetrain.steps.base import Logs
 
 
 class FunctionLogs:

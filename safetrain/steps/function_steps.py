@@ -11,14 +11,15 @@ import tensorflow as tf
 from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.layout import Layout
-from safetrain.state.reach import Reach
+from safetrain.state.closures import ClosureScan
 from safetrain.state.variables import raw, variables_of
-from safetrain.steps.building import built_eagerly
-from safetrain.steps.freezing import explained, trace_twice
+from safetrain.steps.base import Logs, Step
 from safetrain.steps.function_logs import FunctionLogs
-from safetrain.steps.inlining import inlined
-from safetrain.steps.protocol import Logs, Options, Step
-from safetrain.steps.tracing import Jit, Trace
+from safetrain.tracing.building import built_eagerly
+from safetrain.tracing.freezing import explained, trace_twice
+from safetrain.tracing.inlining import inlined
+from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.trace import Trace
 
 _WAY_OUT = "pass run_eagerly=True to SafeTrainer, which is slower"
 
@@ -40,7 +41,7 @@ class FunctionStep(Step):
         self._logs = FunctionLogs(name)
         self._accepted_counts: set[int] = set()
         self._optimizers: list[keras.Optimizer] = []
-        self._reach: Reach | None = None
+        self._scan: ClosureScan | None = None
         self._generation = 0
         self._checked = False
 
@@ -59,26 +60,26 @@ class FunctionStep(Step):
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         def make() -> Trace:
-            reach = self.reach()
-            owners = () if self.replicas else reach.owners.values()  # replicas build their own way
-            with inlined(reach.traced, compiled_too=jit.forced), built_eagerly(owners):
+            scan = self.scan()
+            owners = () if self.replicas else scan.owners.values()  # replicas build their own way
+            with inlined(scan.traced, compiled_too=jit.forced), built_eagerly(owners):
                 return Trace(self, layout, jit, resumable=self.resumable)
 
         if self._checked:
             with explained(self.name, _WAY_OUT):
                 trace = make()
         else:
-            trace = trace_twice(self.name, _WAY_OUT, make, self.reach)
-        self._checked, self._reach = True, self.reach()
+            trace = trace_twice(self.name, _WAY_OUT, make, self.scan)
+        self._checked, self._scan = True, self.scan()
         return trace
 
-    def reach(self) -> Reach:
-        return Reach(self._roots)
+    def scan(self) -> ClosureScan:
+        return ClosureScan(self._roots)
 
     def version(self, *, mid_run: bool) -> Any:
-        if self._reach is None or self._reach.changed():
-            earlier, self._reach, self._checked = self._reach, self.reach(), False
-            self.last_change = self._reach.describe_change(earlier) if earlier else ""
+        if self._scan is None or self._scan.changed():
+            earlier, self._scan, self._checked = self._scan, self.scan(), False
+            self.last_change = self._scan.describe_change(earlier) if earlier else ""
             self._generation += 1
             self._find_parts(None)
         return self._generation
@@ -136,8 +137,8 @@ class FunctionStep(Step):
 
     def _find_parts(self, captured: set[int] | None) -> None:
         """Find the step's own metrics and optimizers: those that its trace has captured, or else that it names."""
-        named = list(Reach({self.name: self.function}).owners.values())
-        found = [*named, *self.reach().owners.values()]
+        named = list(ClosureScan({self.name: self.function}).owners.values())
+        found = [*named, *self.scan().owners.values()]
         layers = [owner for owner in found if isinstance(owner, keras.Layer)]
         found += [part for layer in layers for part in (*layer.metrics, getattr(layer, "optimizer", None))]
 

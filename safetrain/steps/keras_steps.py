@@ -7,12 +7,13 @@ import keras
 
 from safetrain._private import graphs, models
 from safetrain.data.layout import Layout
-from safetrain.state.reach import Reach
-from safetrain.steps.building import built_eagerly
-from safetrain.steps.devices import has_gpu
-from safetrain.steps.inlining import inlined, traced_method
-from safetrain.steps.protocol import Logs, Options, Step
-from safetrain.steps.tracing import Jit, Trace
+from safetrain.state.closures import ClosureScan
+from safetrain.steps.base import Logs, Step
+from safetrain.tracing.building import built_eagerly
+from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.inlining import inlined, traced_method
+from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.trace import Trace
 
 
 class KerasStep(Step):
@@ -25,10 +26,10 @@ class KerasStep(Step):
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         own = traced_method(self._model, self.name)
-        reach = Reach({"model": self._model, "step": getattr(self._model, self.name)})
-        with inlined([*reach.traced, *([own] if own else [])], compiled_too=jit.forced, always=own):
+        scan = ClosureScan({"model": self._model, "step": getattr(self._model, self.name)})
+        with inlined([*scan.traced, *([own] if own else [])], compiled_too=jit.forced, always=own):
             if self.replicas is None:
-                with built_eagerly(reach.owners.values()):
+                with built_eagerly(scan.owners.values()):
                     return Trace(self, layout, jit, resumable=self.resumable)
             made = self.replicas.variables_made
             trace = Trace(self, layout, jit, resumable=self.resumable)

@@ -12,13 +12,14 @@ from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout
 from safetrain.errors import RetraceError
-from safetrain.steps.planner import Planner
-from safetrain.steps.plans import Plan
-from safetrain.steps.programs import Program, can_fuse
-from safetrain.steps.protocol import Options, Step
-from safetrain.steps.signatures import Signatures
-from safetrain.steps.traces import Traces
-from safetrain.steps.tracing import Jit, Trace
+from safetrain.steps.base import Step
+from safetrain.tracing.cache import TraceCache
+from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.planner import Planner
+from safetrain.tracing.plans import Plan
+from safetrain.tracing.programs import Program, can_fuse
+from safetrain.tracing.signatures import Signatures
+from safetrain.tracing.trace import Trace
 
 # Between blocks the bar is drawn, memory is read and signals are answered.
 _BLOCK_SECONDS = 0.1
@@ -40,7 +41,7 @@ class Runner:
         step.resumable = options.resumable
         self.planner = Planner(step.name, options)
         signatures = Signatures(max(2, options.max_traces // 2), bucketed=bool(options.buckets))
-        self.traces = Traces(step.name, options.max_traces, signatures)
+        self.traces = TraceCache(step.name, options.max_traces, signatures)
         self.eager_reason: str | None = None
         self.watcher: str | None = None
         """The name of a callback that has blocks cut short, for the plan to mention."""

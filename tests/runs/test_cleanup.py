@@ -14,7 +14,7 @@ from safetrain.memory import live_heap
 from safetrain.runs import cleanup as cleanup_module
 from safetrain.runs.cleanup import Freed, RunScope, cleanup, run_scope
 from tests.memory.processes import MIB, run_python
-from tests.training.zoo import reseed
+from tests.zoo import reseed
 
 X = np.ones((4, 2), "float32")
 

@@ -1,0 +1,1 @@
+"""One step on several devices, and several workers acting as one."""

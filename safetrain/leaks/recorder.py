@@ -1,0 +1,91 @@
+"""Gathers the evidence: frequent cheap samples, the calls in between, and a census now and then."""
+
+import gc
+import sys
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+
+import psutil
+
+from safetrain._private import counters
+from safetrain._private.hooks import Hooks
+from safetrain.leaks import clues
+from safetrain.leaks.calls import Calls
+from safetrain.leaks.census import Census, take_census
+from safetrain.leaks.counts import read_counts
+from safetrain.leaks.window import BLOCK_BYTES, Sample, Window
+from safetrain.memory import live_heap, memory_usage, trim
+
+
+def is_importing(package: str) -> bool:
+    return getattr(getattr(sys.modules.get(package), "__spec__", None), "_initializing", False)
+
+
+class Recorder:
+    """Watches the function `root` between its calls, or without one the whole program at any moment."""
+
+    def __init__(self, root: object = None) -> None:
+        self.calls = Calls()
+        self.samples: list[Sample] = []
+        self.windows: list[Window] = []
+        self.current: Window | None = None
+        self.census: Census | None = None
+        self._root = root
+        self._hooks: Hooks | None = None
+        self._process = psutil.Process()
+
+    def __enter__(self) -> "Recorder":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._hooks is not None:
+            self._hooks.remove()
+
+    def sample(self, at: float) -> None:
+        """Record the memory, and start listening to TensorFlow if it has been imported by now."""
+        if self._hooks is None and counters.loaded("framework.ops") and not is_importing("tensorflow"):
+            self._hooks = Hooks(self.calls)
+        self.samples.append(self._measure(at))
+        if self.current is not None:
+            self.current.samples.append(self.samples[-1])
+
+    def worth_a_survey(self) -> bool:
+        return self.current is None or self.current.moved() or self.calls.saw_graphs_grow()
+
+    def survey(self, frames: Iterable[FrameType] = ()) -> None:
+        """Collect the garbage and see who holds what. That ends the current window and starts the next.
+
+        `frames` no longer run, but still have their variables, as those of a traceback do.
+        """
+        at, window, before = self.samples[-1].at, self.current, self.census
+        self.current = None  # if Ctrl-C comes now, half a survey is not judged
+        gc.collect()
+        if window is not None:
+            window.collected = self._measure(at)
+            if window.gauge() == "used":
+                trim()
+                window.trimmed = window.collected.used - memory_usage()
+        seen = self.calls.take()
+        self.census = take_census(self._root, frames, before, skip=self.calls.graphs)
+        if window is not None and before is not None:
+            window.clues = clues.gather(seen, before, self.census, self.calls.totals["steps"])
+            self.windows.append(window)
+        del before, seen  # or the next window would start with them, and end without
+        self.current = Window([self._measure(at)], aligned=self._root is not None)
+
+    def _measure(self, at: float) -> Sample:
+        counts = read_counts() | self.calls.totals
+        space = self._process.memory_info()
+        tensors, tensors_peak = counters.tensor_pool()
+        return Sample(
+            at=at,
+            used=memory_usage(),
+            heap=(live_heap() or 0) + counts["Python objects"] * BLOCK_BYTES,
+            tensors=tensors,
+            tensors_peak=tensors_peak,
+            reserved=space.vms + getattr(space, "data", 0),  # an arena of malloc grows only the second
+            full_collections=gc.get_stats()[-1]["collections"],
+            counts=counts,
+        )

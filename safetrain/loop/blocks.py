@@ -1,0 +1,68 @@
+"""One pass over an epoch's batches, block by block. Training, evaluating and predicting all run through here."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from safetrain.data.chunks import Chunk
+from safetrain.data.feed import Feed
+from safetrain.data.layout import STACK_BATCHES
+from safetrain.loop.callback_list import BatchHooks
+from safetrain.steps.base import Logs, as_floats
+from safetrain.steps.runner import Runner
+
+
+def run_blocks(
+    feed: Feed,
+    runner: Runner,
+    hooks: BatchHooks,
+    *,
+    stopped: Callable[[], bool],
+    run: Callable[[Chunk], Logs] | None = None,
+    bound: Callable[[], int | None] = lambda: None,
+) -> Iterator[tuple[Logs, bool]]:
+    """After each block, when the state is whole, yield the logs and whether a callback has asked to stop.
+
+    A block ends wherever a hook would look.
+
+    Args:
+        stopped: Tells whether a callback has asked to stop.
+        run: Runs a chunk and returns its logs; by default, the last step's.
+        bound: Returns the most steps that the next block may hold.
+    """
+    watched, stride = bool(hooks.watchers), runner.step.steps_per_execution
+    workers = runner.step.workers
+    agree = workers.steps_to_run if workers.count > 1 else None
+    logs: Logs = {}
+    stopping = stopped()  # as in Keras, a stop that was asked for before the epoch still lets one execution run
+    while True:
+        to_hook = stride - feed.step % stride if watched or stopping else STACK_BATCHES
+        chunk = feed.take(min(runner.pace, to_hook, bound() or to_hook), singly=watched and stride == 1, agree=agree)
+        if chunk is None:
+            break
+        if (first := feed.step - chunk.steps) % stride == 0:
+            hooks.begin(first)
+        if watched:
+            runner.refresh_after_hook()
+        logs = run(chunk) if run else workers.total(as_floats(runner.run(chunk)))
+        del chunk  # so that its memory serves the next
+        shared = dict(logs)
+        if feed.step % stride == 0:
+            hooks.end(feed.step - 1, shared)
+        hooks.show(feed.step - 1, shared)
+        stopping = workers.any(stopped())
+        yield logs, stopping
+        if stopping and feed.step % stride == 0:
+            return
+    if feed.step % stride:
+        hooks.end(feed.step - feed.step % stride + stride - 1, dict(logs))
+    elif feed.ran_out and feed.source.batches is None:
+        hooks.begin(feed.step)  # Keras learns only after this hook that the data has ended
+
+
+def first_layouts(feed: Feed, name: str) -> list[Any]:
+    if layouts := feed.layouts():
+        return layouts
+    raise ValueError(
+        f"`{name}` is empty: it gave no batches. A generator may be used up, or "
+        "batch(drop_remainder=True) may have dropped the only batch."
+    )

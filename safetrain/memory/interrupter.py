@@ -1,0 +1,52 @@
+"""A thread that interrupts code which never calls `MemoryGuard.check()`."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+
+from safetrain.errors import MemoryLimitError
+
+_PAUSE = 0.02
+
+
+class Interrupter:
+    """Raises MemoryLimitError once, in the thread that made it, when `verdict` returns a message.
+
+    Like Ctrl-C, the error arrives between two bytecodes, so it waits for a native call to return.
+    """
+
+    def __init__(self, verdict: Callable[[], str | None]) -> None:
+        self.message: str | None = None
+        self._verdict = verdict
+        self._target = threading.get_ident()
+        self._dismissed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="safetrain-guard", daemon=True)
+        self._thread.start()
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._dismissed.wait(_PAUSE):
+            self.message = self._verdict()
+            if self.message is not None:
+                if not self._dismissed.is_set():
+                    error = ctypes.py_object(_error_class(self.message))
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._target), error)
+                return
+
+
+def _error_class(message: str) -> type[MemoryLimitError]:
+    """Return a class that carries the message, since Python sends another thread only a class."""
+
+    class Interruption(MemoryLimitError):
+        def __init__(self, *_: object) -> None:
+            super().__init__(message)
+
+        def __reduce__(self) -> tuple[type[MemoryLimitError], tuple[str]]:
+            return MemoryLimitError, (message,)
+
+    Interruption.__module__ = MemoryLimitError.__module__
+    Interruption.__name__ = Interruption.__qualname__ = MemoryLimitError.__name__
+    return Interruption

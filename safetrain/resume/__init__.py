@@ -1,0 +1,1 @@
+"""A fit's checkpoints: when to save, what to save, and whether a saved run is this one."""

@@ -1,0 +1,246 @@
+"""The traces behind one `safetrain.step`, and the way from a call's arguments to one of them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from safetrain import metal
+from safetrain._private import graphs
+from safetrain.data import nests
+from safetrain.data.batches import as_tensor, own_copy
+from safetrain.data.chunks import Chunk
+from safetrain.data.layout import Fixed, Form, Layout
+from safetrain.errors import RetraceError
+from safetrain.state.closures import PLAIN, ClosureScan
+from safetrain.steps.numbers import Numbers, repeats_a_list
+from safetrain.tracing.building import built_eagerly
+from safetrain.tracing.cache import TraceCache
+from safetrain.tracing.freezing import trace_twice
+from safetrain.tracing.inlining import inlined
+from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.planner import Planner
+from safetrain.tracing.programs import Program
+from safetrain.tracing.signatures import Signatures
+from safetrain.tracing.trace import Trace
+
+_TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
+_WAY_OUT = "remove `safetrain.step`, so that it runs eagerly"
+
+
+@dataclass(frozen=True)
+class Settings:
+    signature: inspect.Signature
+    specs: dict[str, Any]
+    static: frozenset[str]
+    max_traces: int
+    jit: bool
+
+
+class _Identity:
+    """An argument that can't be hashed, such as a variable, compared by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__} at {id(self.value):#x}>"
+
+
+class _Surroundings:
+    """One state of the Python values that the body reads. It travels as a last, hidden argument."""
+
+    def __init__(self, scan: ClosureScan) -> None:
+        self.scan = scan
+
+    def describe_change(self, earlier: "_Surroundings") -> str:
+        return self.scan.describe_change(earlier.scan)
+
+
+class Dispatcher:
+    """It is handed the function on each call, so that it holds no reference to a method's owner."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self._name, self._settings = name, settings
+        self.traces = TraceCache(name, settings.max_traces, Signatures(batch_sizes=2))
+        self._planner = Planner(name, Options(settings.jit, False, settings.max_traces, None))
+        self._planner.jit = Jit.ON if settings.jit and not metal.active() else Jit.OFF
+        self._numbers = Numbers()
+        self._surroundings: dict[_Surroundings, None] = {}
+        self._latest: dict[tuple[Any, ...], _Surroundings] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dispatcher, (self._name, self._settings)  # a copy of the owner starts without traces
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name, so that all ways to spell one call share a trace."""
+        bound = self._settings.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def __call__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        leaves, tree, numbers = self._take_apart(arguments)
+        places = self._numbers.newly_varying(numbers) if numbers else []
+        *hopeful, last = self._numbers.attempts(numbers, places) if places else [{}]
+        for way in hopeful:
+            counts = any(dtype is not None and isinstance(numbers[place], int) for place, dtype in way.items())
+            try:
+                trace, chunk = self._find(function, leaves, tree, {**self._numbers.dtypes, **way}, counts)
+            except RetraceError:
+                raise
+            except Exception:  # the body can't be traced with these as tensors
+                continue
+            break
+        else:
+            way = last
+            trace, chunk = self._find(function, leaves, tree, {**self._numbers.dtypes, **way})
+        self._numbers.dtypes.update(way)
+        return trace.pack(self._run(trace, chunk))
+
+    def _take_apart(self, arguments: dict[str, Any]) -> tuple[dict[Any, Any], nests.Tree, dict[Any, Any]]:
+        """Return the leaves by place, the tree, and those leaves that are numbers and may become tensors."""
+        leaves, numbers, children = {}, {}, []
+        for name, argument in arguments.items():
+            if name in self._settings.specs:
+                argument = _conform(name, argument, self._settings.specs[name])
+            values, child = nests.flatten(argument)
+            children.append(child)
+            is_static = name in self._settings.static
+            for index, value in enumerate(values):
+                if isinstance(value, np.generic) and is_static:
+                    value = value.item()
+                elif isinstance(value, (np.ndarray, np.generic)) or hasattr(value, "iloc"):
+                    value = as_tensor(own_copy(value, cast=True))
+                elif type(value) in (int, float) and not is_static:
+                    numbers[name, index] = value
+                leaves[name, index] = value
+        return leaves, nests.Branch(dict, (*arguments, None), (*children, None)), numbers
+
+    def _find(
+        self,
+        function: Callable[..., Any],
+        leaves: dict[Any, Any],
+        tree: nests.Tree,
+        dtypes: dict[Any, Any],
+        counts: bool = False,
+    ) -> tuple[Trace, Chunk]:
+        """Return the trace for these arguments. With `counts`, an int among them is being tried as a tensor."""
+        values = [
+            tf.constant(value, dtypes[place])
+            if type(value) in (int, float) and dtypes.get(place) is not None
+            else value
+            for place, value in leaves.items()
+        ]
+        described = [Form.of(value) if isinstance(value, _TENSORS) else _fixed(value) for value in values]
+        objects = {
+            place[0]: leaf
+            for place, leaf in zip(leaves, described, strict=True)
+            if isinstance(leaf, Fixed) and not issubclass(leaf.kind, PLAIN)
+        }
+
+        def scan() -> ClosureScan:
+            roots = {name: _unwrapped(leaf.value) for name, leaf in objects.items()}
+            if inspect.ismethod(function):
+                return ClosureScan({"self": function, **roots}, ignore=function.__self__)
+            return ClosureScan({self._name: function, **roots})
+
+        surroundings = self._latest.get(key := tuple(objects.values()))
+        if surroundings is None or surroundings.scan.changed():
+            present = scan()
+            surroundings = next(
+                (known for known in self._surroundings if known.scan == present), _Surroundings(present)
+            )
+            surroundings.scan = present
+        layout = Layout(tree, (*described, Fixed(_Surroundings, surroundings)))
+        trace = self.traces.get(
+            self._declared(layout, leaves),
+            lambda signature: self._trace(function, signature, scan, counts),
+            _leaf_names,
+        )
+        self._latest[key], self._surroundings[surroundings] = surroundings, None
+        return trace, Chunk(layout, [value for value in values if isinstance(value, _TENSORS)])
+
+    def _declared(self, layout: Layout, leaves: dict[Any, Any]) -> Layout:
+        """Open the axes that `signature` leaves open."""
+        if not self._settings.specs:
+            return layout
+        described = list(layout.leaves)
+        for position, (name, index) in enumerate(leaves):
+            leaf, specs = described[position], nests.flatten(self._settings.specs.get(name))[0]
+            if name in self._settings.specs and isinstance(leaf, Form) and specs[index].shape.rank is not None:
+                described[position] = leaf._replace(shape=tuple(specs[index].shape))
+        return layout._replace(leaves=tuple(described))
+
+    def _trace(
+        self, function: Callable[..., Any], signature: Layout, scan: Callable[[], ClosureScan], counts: bool
+    ) -> Trace:
+        def body(arguments: dict[Any, Any]) -> Any:
+            del arguments[None]
+            bound = inspect.BoundArguments(self._settings.signature, nests.map_leaves(_unwrapped, arguments))
+            return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
+
+        def make() -> Trace:
+            scanned = scan()
+            owners = () if tf.distribute.has_strategy() else scanned.owners.values()
+            with inlined(scanned.traced, compiled_too=self._planner.jit.forced), built_eagerly(owners):
+                return Trace(body, signature, self._planner.jit, differentiable=True)
+
+        trace = trace_twice(self._name, _WAY_OUT, make, scan)
+        if counts and repeats_a_list(trace.function.graph):
+            raise TypeError("A list can only be repeated by a Python int.")
+        hidden: Any = signature.leaves[-1]
+        hidden.value.scan = scan()  # the first trace may have built things
+        return trace
+
+    def _run(self, trace: Trace, chunk: Chunk) -> Sequence[Any]:
+        if self._planner.jit is Jit.ON:
+            key = (True, False, chunk.layout)
+            if key not in trace.programs and self._planner.admit(self.traces):
+                trace.programs[key] = Program(trace, chunk.layout, stacked=False, xla=True)
+            if key in trace.programs and (outputs := trace.programs[key](chunk)) is not None:
+                return outputs
+        return trace(chunk.tensors)
+
+
+def _leaf_names(layout: Layout) -> list[str]:
+    tree: Any = layout.tree
+    return [
+        name
+        for root, child in zip(tree.keys, tree.children, strict=True)
+        for name in nests.leaf_names(child, str(root))
+    ]
+
+
+def _fixed(value: Any) -> Fixed:
+    try:
+        hash(value)
+    except TypeError:
+        return Fixed(type(value), _Identity(value))
+    return Fixed(type(value), value)
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, _Identity) else value
+
+
+def _conform(name: str, argument: Any, spec: Any) -> Any:
+    """Convert an argument to the tensors that `signature` declares."""
+    if isinstance(spec, dict):
+        return {key: _conform(f"{name}[{key!r}]", argument[key], part) for key, part in spec.items()}
+    if isinstance(spec, (tuple, list)):
+        return tuple(_conform(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(argument, spec, strict=True)))
+    tensor = argument if isinstance(argument, _TENSORS) else tf.convert_to_tensor(argument, spec.dtype)
+    if not spec.is_compatible_with(tensor):
+        raise TypeError(
+            f"`{name}` is {Form.of(tensor)}, which doesn't fit its `signature`, {spec}. Change one of them."
+        )
+    return tensor

@@ -1,0 +1,109 @@
+"""Chooses between the graph and XLA for each batch of a step, and keeps the programs within their budgets."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from safetrain.data.layout import Layout
+from safetrain.errors import SafeTrainWarning
+from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.plans import Budget, obstacle_to_xla
+from safetrain.tracing.trace import Trace, is_static
+
+
+@dataclass
+class Decision:
+    """All that a resumed run needs to choose as the first one did."""
+
+    xla: bool = False
+    reason: str = ""
+    rows: int | None = None
+    """Under "auto", only batches of this size are worth compiling."""
+    countdown: int | None = None
+    """A run of unknown length is compiled after this many more steps, having shown itself to be long."""
+
+
+class Planner:
+    def __init__(self, name: str, options: Options) -> None:
+        self._name, self._options = name, options
+        self.jit, self.decision = Jit.OFF, Decision()
+        self._steps_planned = 0
+        self._pinned = self._said_shapes_ran_out = False
+
+    def decide(self, reason: str, trace: Trace, layout: Layout, steps: int | None) -> None:
+        """Plan a run of `steps` steps like `layout`. Earlier runs count too, since the program will be kept."""
+        self._pinned = False
+        self._steps_planned += steps or 0
+        self.decision = Decision(self.jit.forced, reason, layout.rows)
+        if self.jit is not Jit.AUTO:
+            return
+        to_repay = trace.verdict.steps_to_repay * len(self._options.buckets or [None])
+        if obstacle := obstacle_to_xla(trace):
+            self.decision.reason = obstacle
+        elif self._steps_planned >= to_repay:
+            self._choose_xla()
+        elif steps is None:
+            self.decision.reason = "the run hasn't yet proved long enough to repay compiling"
+            self.decision.countdown = to_repay - self._steps_planned
+        else:
+            self.decision.reason = f"a run of {steps:,} steps is too short to repay compiling"
+
+    def pin(self, decision: dict[str, Any]) -> None:
+        """Adopt a checkpoint's decision, unless the user now forces one."""
+        if self.jit is Jit.AUTO:
+            self.decision, self._pinned = Decision(**decision), True
+
+    def forget(self) -> None:
+        self._steps_planned = 0
+
+    def count(self, steps: int) -> None:
+        if self.decision.countdown is not None:
+            self._steps_planned += steps
+            self.decision.countdown -= steps
+            if self.decision.countdown <= 0:
+                self._choose_xla()
+
+    def give_up(self, reason: str) -> None:
+        self.decision = Decision(False, reason, self.decision.rows)
+
+    def wants_xla(self, trace: Trace, layout: Layout) -> bool:
+        if not self.decision.xla or self.jit.forced:
+            return self.decision.xla
+        if layout.rows == self.decision.rows and not is_static(trace.layout) and not self._options.buckets:
+            self.give_up(obstacle_to_xla(trace) or "")
+        return self.decision.xla and layout.rows == self.decision.rows and obstacle_to_xla(trace) is None
+
+    def admit(self, traces: Iterable[Trace]) -> bool:
+        """Tell whether one more XLA program fits in the budgets, and say so once when it doesn't."""
+        most = self._options.max_traces
+        if sum(xla for trace in traces for xla, *_ in trace.programs) >= most:
+            if not self._said_shapes_ran_out:
+                self._said_shapes_ran_out = True
+                _warn(f"`{self._name}` has been compiled for {most} shapes (`max_traces`)", "pad to a few lengths")
+            return False
+        if self.jit.forced:
+            return True
+        if Budget.spent >= Budget.PROGRAMS and not self._pinned:
+            self.give_up(f"this process has used its budget of {Budget.PROGRAMS} XLA programs")
+            if not Budget.announced:
+                Budget.announced = True
+                _warn(f"This process has compiled {Budget.PROGRAMS} steps", "reuse one trainer, or use `isolated`")
+            return False
+        Budget.spent += 1
+        return True
+
+    def _choose_xla(self) -> None:
+        self.decision = Decision(
+            True,
+            "the step is made of many small ops, and the run is long enough to repay compiling",
+            self.decision.rows,
+        )
+
+
+def _warn(what: str, cure: str) -> None:
+    warnings.warn(
+        f"{what}, and XLA never frees a program, so new ones run on the plain graph. To keep XLA's speed, {cure}.",
+        SafeTrainWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,47 @@
+"""How a step runs, and why."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import tensorflow as tf
+
+from safetrain.tracing.trace import Trace, is_static
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the training step runs. It prints as a sentence."""
+
+    mode: Literal["eager", "graph", "xla"]
+    reason: str
+    steps_per_call: int = 1
+    """The most steps that one call runs."""
+    watcher: str | None = None
+    """The callback whose batch hook cuts the blocks short, if there is one."""
+
+    def __str__(self) -> str:
+        if self.mode == "eager":
+            return f"Steps run eagerly, one by one, because {self.reason}."
+        where = "through XLA" if self.mode == "xla" else "on the graph"
+        blocks = f"up to {self.steps_per_call:,} a call" if self.steps_per_call > 1 else "one a call"
+        hook = f" ({self.watcher} has a batch hook)" if self.watcher else ""
+        return f"Steps run {where}, {blocks}{hook}, because {self.reason}."
+
+
+class Budget:
+    """XLA never frees a program, of 3 to 12 MiB, so `jit="auto"` compiles only so many in a process."""
+
+    PROGRAMS = 16
+    spent = 0
+    announced = False
+
+
+def obstacle_to_xla(trace: Trace) -> str | None:
+    """Return why `"auto"` wouldn't compile a trace, however long the run."""
+    if not all(form.dense for form in trace.layout.forms):
+        return "XLA takes no sparse or ragged input"
+    if any(form.dtype == tf.string for form in trace.layout.forms):
+        return "XLA takes no text"
+    if not is_static(trace.layout):
+        return "the shapes vary, and XLA would keep a program for each (`buckets` bounds them)"
+    return trace.verdict.obstacle

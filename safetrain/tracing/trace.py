@@ -1,0 +1,135 @@
+"""One trace of a step's body."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from safetrain._private import caches, graphs
+from safetrain.data import nests
+from safetrain.data.layout import Fixed, Layout
+from safetrain.tracing import xla_guards, xla_rule
+from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.options import Jit
+
+Body = Callable[[Any], Any]
+
+
+class _Litter:
+    """Dropped graphs are reference cycles, which Python may leave alone for hundreds of MiB."""
+
+    present = False
+
+    @classmethod
+    def note(cls, gradients: Sequence[str]) -> None:
+        graphs.drop_gradients(gradients)
+        cls.present = True
+
+
+def collect_dropped_traces() -> None:
+    if _Litter.present:
+        gc.collect()
+        _Litter.present = False
+
+
+class Trace:
+    """A body as a concrete function from a layout's tensors to flat outputs, and what XLA would make of it.
+
+    When `guarded`, the last output tells whether every index was in range.
+    """
+
+    def __init__(
+        self, body: Body, layout: Layout, jit: Jit, *, differentiable: bool = False, resumable: bool = False
+    ) -> None:
+        collect_dropped_traces()
+        self.layout, self._resumable = layout, resumable
+        self.verdict = xla_rule.XlaVerdict()
+        self.guarded = False
+        self._tree: nests.Tree = None
+        self._is_tensor: list[bool] = []
+        self.programs: dict[Any, Any] = {}
+        """What has been built on this trace, and goes with it."""
+
+        gradients: list[str] = []
+        this = weakref.proxy(self)  # TensorFlow may keep the traced closure
+
+        def step(*tensors: Any) -> list[Any]:
+            try:
+                return this._record(body, tensors, jit)
+            finally:
+                gradients.extend(_custom_gradients(tf.compat.v1.get_default_graph()))
+
+        weakref.finalize(self, _Litter.note, gradients).atexit = False
+        self.function = tf.function(step, autograph=False).get_concrete_function(
+            *[form.spec() for form in layout.forms]
+        )
+        # The registry would pin the graph for good, and the optimizer alone adds an entry to each trace.
+        if not differentiable:
+            graphs.drop_gradients(gradients)
+        self.variables = graphs.captured_variables(self.function)
+        own_outputs = self.function.structured_outputs[: sum(self._is_tensor)]
+        self.output_specs: list[tf.TypeSpec] = [tf.type_spec_from_value(output) for output in own_outputs]
+
+    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
+        return graphs.call_flat(self.function, components(tensors))
+
+    @functools.cached_property
+    def written_variables(self) -> list[tf.Variable]:
+        return graphs.written_variables(self.function)
+
+    def pack(self, outputs: Sequence[Any]) -> Any:
+        """Return flat outputs in the structure that the body gave them."""
+        remaining = iter(outputs)
+        return nests.unflatten(self._tree, [next(remaining) if is_tensor else None for is_tensor in self._is_tensor])
+
+    def _record(self, body: Body, tensors: Sequence[Any], jit: Jit) -> list[Any]:
+        with graphs.xla_control_flow(jit.forced):
+            result = body(nests.unflatten(self.layout.tree, self.layout.fill(tensors)))
+        leaves, self._tree = nests.flatten(result)
+        leaves = [None if isinstance(leaf, tf.Operation) else leaf for leaf in leaves]
+        self._is_tensor = [leaf is not None for leaf in leaves]
+        outputs = [_output(leaf) for leaf in leaves if leaf is not None]
+        graph = tf.compat.v1.get_default_graph()
+        if not self._resumable:  # a restarted process has seen other shapes, and must round alike
+            caches.bound_fused_shapes(graph)
+        if jit is Jit.AUTO:
+            self.verdict = xla_rule.judge(graph)
+        if jit is Jit.OFF or self.verdict.obstacle:
+            return outputs
+        # On a GPU the plain graph raises nothing either, and a copy of the state would be dear.
+        in_range = None if has_gpu() else xla_guards.all_in_range(graph)
+        if jit is not Jit.LIKE_KERAS:
+            xla_guards.match_uniform_draws(graph)
+        self.guarded = in_range is not None
+        return [*outputs, in_range] if self.guarded else outputs
+
+
+def components(tensors: Sequence[Any]) -> Sequence[tf.Tensor]:
+    """Return sparse and ragged tensors as the dense ones that they are made of."""
+    if all(isinstance(tensor, tf.Tensor) for tensor in tensors):
+        return tensors
+    return tf.nest.flatten(tensors, expand_composites=True)
+
+
+def is_static(layout: Layout) -> bool:
+    return all(isinstance(leaf, Fixed) or (leaf.dense and None not in leaf.shape) for leaf in layout.leaves)
+
+
+def _output(leaf: Any) -> Any:
+    if isinstance(leaf, (tf.SparseTensor, tf.RaggedTensor, tf.experimental.ExtensionType)):
+        return leaf
+    return tf.identity(tf.convert_to_tensor(leaf.item() if isinstance(leaf, np.generic) else leaf))
+
+
+def _custom_gradients(graph: tf.Graph) -> Iterator[str]:
+    """Yield a graph's registry entries, but not those of a `tf.function` that it calls, which others may share."""
+    for op in graph.get_operations():
+        if op.type == "IdentityN" and (name := graphs.custom_gradient_name(op)):
+            yield name
+        elif op.type.endswith(("While", "If")):
+            for inner in graphs.inner_graphs(op):
+                yield from _custom_gradients(inner)

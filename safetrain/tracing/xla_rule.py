@@ -1,0 +1,140 @@
+"""The fixed rule behind `jit="auto"`: whether a traced step is safe under XLA, and whether it gains there.
+
+It reads the graph and the device, never the clock, so that a seeded program always gets the same plan.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from safetrain._private import graphs
+from safetrain.tracing import xla_guards
+from safetrain.tracing.devices import has_gpu
+
+# Ops that give the same result under XLA up to rounding, and that can't fail once their shapes are known.
+_SAME_UNDER_XLA = frozenset(
+    """
+    Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh AssignAddVariableOp AssignSubVariableOp
+    AssignVariableOp Atan Atan2 Atanh BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAdd BiasAddGrad Bitcast BitwiseAnd
+    BitwiseOr BitwiseXor BroadcastArgs BroadcastGradientArgs BroadcastTo Cast Ceil ClipByValue ConcatOffset ConcatV2
+    Const Cos Cosh Cumprod Cumsum Div DivNoNan DynamicStitch Einsum Elu EluGrad Equal Erf Erfc Exp ExpandDims Expm1
+    Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN If InvertPermutation IsFinite IsInf IsNan
+    L2Loss LeakyRelu LeakyReluGrad LeftShift Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr
+    MatMul MatrixBandPart Max Maximum Mean Min Minimum Mul MulNoNan Neg NoOp NotEqual OneHot OnesLike Pack Pad PadV2
+    PartitionedCall Placeholder Pow PreventGradient Prod Range Rank ReadVariableOp RealDiv Reciprocal ReciprocalGrad
+    Relu Relu6 Relu6Grad ReluGrad Reshape ReverseV2 RightShift Rint Round Rsqrt RsqrtGrad Select SelectV2 Selu
+    SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign Sin Sinh Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus
+    SoftplusGrad Softsign SoftsignGrad Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze
+    StatefulPartitionedCall StatelessIf StatelessRandomGetAlg StatelessRandomGetKeyCounter StatelessWhile StopGradient
+    StridedSlice StridedSliceGrad Sub Sum Tan Tanh TanhGrad Tile TopKV2 Transpose Unpack VariableShape While Xdivy
+    Xlog1py Xlogy ZerosLike
+    EmptyTensorList TensorListElementShape TensorListFromTensor TensorListGetItem TensorListLength TensorListPopBack
+    TensorListPushBack TensorListReserve TensorListSetItem TensorListStack
+    """.split()  # noqa: SIM905
+)
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv", "MaxPool", "AvgPool")
+_LOOPS = ("While", "StatelessWhile")
+_GUESSED_TRIPS = 10
+
+# XLA saves the executor's cost for each op, and fuses elementwise ops; its CPU matrix products are no faster, and on
+# some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
+_COST_OF_AN_OP = 1_200
+_COST_OF_COMPILING_AN_OP = 7_000_000
+_MULTIPLIES_AN_ELEMENT = 16
+_MOST_PRODUCTS_PER_SAVING = 6
+# A guarded block keeps a copy of the variables, to undo a step whose indices were out of range.
+_MOST_VARIABLE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class XlaVerdict:
+    obstacle: str | None = None
+    """Why not to compile, as the end of a sentence."""
+    steps_to_repay: int = 0
+
+
+def judge(graph: tf.Graph) -> XlaVerdict:
+    on_cpu = not has_gpu()
+    ops = saving = products = 0
+    for op, calls, place in _walk(graph, 1, "top"):
+        if place != "compiled" and (obstacle := _obstacle(op, place, on_cpu)):
+            return XlaVerdict(obstacle)
+        ops += 1
+        saving += calls * (_COST_OF_AN_OP + _elements_written(op))
+        products += calls * _multiplies(op) // _MULTIPLIES_AN_ELEMENT
+    if on_cpu and products > _MOST_PRODUCTS_PER_SAVING * saving:
+        return XlaVerdict("the step's time goes into large matrix products, which XLA doesn't speed up on a CPU")
+    if on_cpu and graphs.captured_bytes(graph) > _MOST_VARIABLE_BYTES:
+        return XlaVerdict("XLA would need a second copy of the model's large variables")
+    return XlaVerdict(None, math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving)))
+
+
+def _walk(graph: tf.Graph, calls: int, place: str) -> Iterator[tuple[tf.Operation, int, str]]:
+    """Yield each op, how often a step runs it, and whether it is on top, nested, or compiled by the user anyway."""
+    for op in graph.get_operations():
+        yield op, calls, place
+        if op.type.endswith(("While", "If", "PartitionedCall")):
+            inside = "compiled" if place == "compiled" or graphs.is_compiled_call(op) else "nested"
+            for inner in graphs.inner_graphs(op):
+                yield from _walk(inner, calls * ((_trips(op) or _GUESSED_TRIPS) if op.type in _LOOPS else 1), inside)
+
+
+def _trips(loop: tf.Operation) -> int | None:
+    limit = loop.inputs[1]
+    most = tf.get_static_value(limit.op.inputs[0] if limit.op.type == "Max" else limit)  # as Keras's RNNs give it
+    return int(most.max()) if most is not None and most.max() > 0 else None
+
+
+def _obstacle(op: tf.Operation, place: str, on_cpu: bool) -> str | None:
+    if op.type.startswith(_CONVOLUTIONS):
+        return "XLA's convolutions are slow on a CPU" if on_cpu else None
+    if any(output.dtype in (tf.float16, tf.bfloat16) for output in op.outputs) and on_cpu:
+        return "XLA rounds half precision differently"
+    if xla_guards.is_swappable(op) and place == "top":
+        return None
+    if "Random" in op.type and op.type not in _SAME_UNDER_XLA:
+        return f"XLA would draw other random numbers in {op.type}"
+    if op.type.endswith("PartitionedCall") and op.get_attr("f").name.startswith("__forward"):
+        return "XLA may compile anew on each step for the gradient of a nested tf.function"
+    if op.type in ("Assert", "CheckNumerics", "CheckNumericsV2"):
+        return "XLA would skip the step's tf.debugging checks"
+    if xla_guards.can_fail(op):
+        hidden = place != "top" and not all(map(_is_constant, xla_guards.checked_inputs(op)))
+        return f"XLA would hide an index out of range in a nested {op.type}" if hidden else None
+    if op.type in ("StridedSlice", "Slice") and not all(map(_is_constant, op.inputs[1:])):
+        return "XLA would hide an index out of range in a slice"
+    if op.type in _LOOPS and _trips(op) is None:
+        return "the step has a loop of unknown length"
+    return None if op.type in _SAME_UNDER_XLA else f"{op.type} isn't known to give the same result under XLA"
+
+
+def _is_constant(tensor: tf.Tensor) -> bool:
+    """Tell whether a tensor follows from constants and shapes alone."""
+    pending, seen = [tensor.op], set()
+    while pending:
+        op = pending.pop()
+        if op in seen or op.type in ("Const", "Shape", "ShapeN", "Size", "Rank", "VariableShape"):
+            continue
+        if not op.inputs or op.op_def.is_stateful:
+            return False
+        seen.add(op)
+        pending += [source.op for source in op.inputs]
+    return True
+
+
+def _elements_written(op: tf.Operation) -> int:
+    shares_memory = op.type in ("Const", "Identity", "IdentityN", "Placeholder", "ReadVariableOp", "Reshape", *_LOOPS)
+    return 0 if shares_memory or _multiplies(op) else sum(map(_elements, op.outputs))
+
+
+def _multiplies(op: tf.Operation) -> int:
+    """For an m × k by k × n product, this is m × k × n."""
+    if "MatMul" not in op.type and op.type != "Einsum":
+        return 0
+    return math.isqrt(math.prod(map(_elements, [*op.inputs, *op.outputs])))
+
+
+def _elements(tensor: tf.Tensor) -> int:
+    return math.prod(size or 1 for size in tensor.shape) if tensor.shape.rank else 1

@@ -1,0 +1,211 @@
+"""One test for each private name that the trainer leans on, so that an upgrade breaks a named test."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import callbacks
+
+from safetrain._private import datasets, distribution, graphs, models
+from safetrain.data.buffers import Buffers
+from safetrain.tracing.building import built_eagerly
+from tests.zoo import linear
+
+
+def concrete(function, *specs, **options):
+    return tf.function(function, autograph=False, **options).get_concrete_function(*specs)
+
+
+SCALAR = tf.TensorSpec([])
+
+
+def test_call_flat():
+    offset = tf.Variable(2.0)
+    assert graphs.call_flat(concrete(lambda x: [x + offset], SCALAR), [tf.constant(1.0)]) == [3]
+
+
+def test_adopt_shares_an_aligned_array_and_takes_text():
+    array = Buffers().empty((4,), np.dtype("float32"))
+    tensor = graphs.adopt(array)
+    array[:] = 7
+    assert tensor.numpy().tolist() == [7] * 4
+    assert graphs.adopt(np.array([], object), tf.string).dtype == tf.string
+
+
+def test_inner_graphs_and_compiled_calls():
+    inner = tf.function(tf.sin, jit_compile=True)
+    ops = list(graphs.all_ops(concrete(lambda x: tf.cond(x > 0, lambda: inner(x), lambda: x), SCALAR).graph))
+    assert "Sin" in {op.type for op in ops}
+    assert [op.type for op in ops if graphs.is_compiled_call(op)] == ["PartitionedCall"]
+    assert graphs.asks_for_xla(inner) and not graphs.asks_for_xla(tf.function(tf.sin))
+
+
+def test_body_of_a_method():
+    class Owner:
+        @tf.function
+        def method(self):
+            pass
+
+    owner = Owner()
+    assert graphs.is_traced(owner.method) and graphs.body_of(owner.method).__self__ is owner
+
+
+def test_a_schedule_and_a_metrics_direction():
+    schedule = keras.optimizers.schedules.CosineDecay(1.0, 9)
+    assert [models.schedule_of(keras.optimizers.SGD(rate)) for rate in (schedule, 0.1)] == [schedule, None]
+    assert (
+        models.is_higher_better(keras.metrics.AUC())
+        and models.is_higher_better(keras.metrics.MeanSquaredError()) is False
+    )
+
+
+@pytest.mark.parametrize(("eagerly", "runs"), [(True, 1), (False, 2)])
+def test_compiled_parts_built_eagerly_spare_a_trace(eagerly, runs):
+    model, seen = linear(metrics=["mae"]), []
+    model.optimizer = keras.optimizers.Adam()
+
+    def step(x):
+        seen.append(None)
+        return model.train_step((x, x[:, :1]))
+
+    with built_eagerly([model]) if eagerly else contextlib.nullcontext():
+        logs = concrete(step, tf.TensorSpec((2, 5)))(tf.ones((2, 5)))
+    assert len(seen) == runs and logs["mae"] > 0 and model.optimizer.iterations == 1
+    assert "build" not in vars(model.optimizer)
+
+
+def test_config_of_a_loss():
+    assert models.config_of(keras.losses.Huber(2.0))["delta"] == 2
+
+
+def test_replace_uses():
+    def body(x):
+        result = -(sine := tf.sin(x))
+        graphs.replace_uses(sine, tf.cos(x))
+        return result
+
+    assert concrete(body, SCALAR)(0.0) == -1
+
+
+def test_captured_and_written_variables():
+    variables, sizes = [tf.Variable(float(number)) for number in range(9)], []
+
+    def body():
+        variables[0].assign(sum(variables[:0:-1]))
+        sizes.append(graphs.captured_bytes(tf.compat.v1.get_default_graph()))
+
+    function = concrete(body)
+    assert [int(variable) for variable in graphs.captured_variables(function)] == list(range(8, -1, -1))
+    assert [int(variable) for variable in graphs.written_variables(function)] == [0] and sizes == [36]
+
+
+def test_custom_gradient_entries():
+    function = concrete(tf.custom_gradient(lambda x: (x, lambda upstream: upstream)), SCALAR)
+    (op,) = filter(graphs.custom_gradient_name, function.graph.get_operations())
+    graphs.drop_gradients([graphs.custom_gradient_name(op)])
+    with pytest.raises(LookupError), tf.GradientTape() as tape:
+        tape.watch(x := tf.constant(1.0))
+        tape.gradient(function(x), x)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_xla_control_flow(enabled):
+    def body(x):
+        with graphs.xla_control_flow(enabled):
+            return tf.gradients(tf.cond(x > 0, lambda: tf.exp(tf.sin(x)), lambda: x), x)
+
+    assert any("Optional" in op.type for op in graphs.all_ops(concrete(body, SCALAR).graph)) != enabled
+
+
+def test_with_autograph():
+    def magnitude(x):
+        return x if x > 0 else -x
+
+    assert concrete(graphs.with_autograph(lambda x: magnitude(x)), SCALAR)(-2.0) == 2
+
+
+def test_default_summary_writer():
+    with (writer := tf.summary.create_file_writer("logs")).as_default():
+        assert graphs.default_summary_writer() is writer
+    assert graphs.default_summary_writer() is None
+
+
+def test_draws_statefully():
+    ops = concrete(lambda: (tf.random.uniform([]), tf.random.stateless_uniform([], [1, 2]))).graph.get_operations()
+    assert [op.type for op in ops if graphs.draws_statefully(op)] == ["RandomUniform"]
+
+
+def test_a_models_layers_weights_and_compilation():
+    model = linear(metrics=["mae"])
+    dense, first = model.layers[0], models.compilation(model)
+    dense.trainable = False
+    assert {model, dense} <= set(models.all_layers(model)) and models.own_weights(dense)[0] is dense.kernel
+    assert isinstance(models.backend_variable(dense.kernel), tf.Variable)
+    assert models.logs_in_order(model, {"a": 2, "loss": 1}) == [1, 2]
+    model.compile("sgd", "mse")
+    assert models.compilation(model) is not first
+    assert "_initial_epoch" in vars(model) and models.restored_epoch(model) is None
+
+
+def test_an_optimizers_variables_and_strategy():
+    optimizer, weight = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), keras.Variable([1.0])
+    optimizer.build([weight])
+    assert models.optimized_variables(optimizer)[0] is weight
+    assert models.strategy_of(optimizer) is tf.distribute.get_strategy()
+
+
+def test_the_global_seed_generator():
+    before = models.global_seed_generator().state.numpy()
+    keras.random.normal(())
+    assert (models.global_seed_generator().state.numpy() != before).any()
+
+
+def test_what_callbacks_keep_privately():
+    made = [callbacks.ModelCheckpoint("a.keras"), callbacks.TensorBoard("logs"), callbacks.SwapEMAWeights()]
+    assert all(hasattr(callback, name) for callback in made for name in models.REMEMBERED_PRIVATELY[type(callback)])
+    assert not models.is_profiling(made[1])
+
+
+def test_a_pipelines_stages():
+    source = tf.data.Dataset.from_tensor_slices(np.arange(4))
+    stages = list(datasets.stages(source.shuffle(2, seed=1).map(tf.square).batch(3)))
+    assert [datasets.kind(stage) for stage in stages] == ["Batch", "Map", "Shuffle", "TensorSlice"]
+    assert [[t.numpy().tolist() for t in datasets.defining_tensors(s)] for s in stages] == [[3], [], [], [[0, 1, 2, 3]]]
+    assert "Square" in {op.type for op in datasets.function_graphs(stages[1])[0].get_operations()}
+    tf.random.set_seed(None)
+    assert datasets.is_seeded(stages[2]) and not datasets.is_seeded(source.shuffle(2))
+
+
+def test_a_readers_files():
+    records = tf.data.TFRecordDataset(["a", "b"])
+    assert datasets.plain_record_files(records.skip(1), 9) == ["a", "b"]
+    assert list(datasets.file_names(records).as_numpy_iterator()) == [b"a", b"b"]
+
+
+def test_what_a_strategy_owns():
+    strategy, dataset = tf.distribute.MirroredStrategy(["CPU:0"]), tf.data.Dataset.range(4).batch(2)
+    with strategy.scope():
+        model = linear()
+    assert (
+        distribution.strategy_of_model(model) is distribution.strategy_of_variable(model.weights[0].value) is strategy
+    )
+    assert distribution.place_among_workers(strategy) == (0, 1)
+    assert list(map(list, distribution.original_dataset(strategy.experimental_distribute_dataset(dataset)))) == [
+        [0, 1],
+        [2, 3],
+    ]
+
+
+def test_as_on_one_device_reaches_optimizers_and_losses_and_is_undone():
+    weight, total = keras.Variable(0.0), keras.losses.MeanAbsoluteError(reduction="sum")
+
+    def effects():
+        weight.assign(0.0)
+        keras.optimizers.SGD(1.0).apply([tf.constant(1.0)], [weight])
+        return float(weight), float(total(np.zeros((2, 1)), np.ones((2, 1))))
+
+    with distribution.as_on_one_device(lambda gradients: [3 * each for each in gradients], lambda loss: 5 * loss):
+        assert effects() == (-3, 10)
+    assert effects() == (-1, 2)

@@ -1,0 +1,202 @@
+"""The fast path never hides an error, never changes a result, and never grows without bound."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers
+
+from safetrain import RetraceError, SafeTrainer, metal
+from safetrain.data.layout import Form, Layout
+from safetrain.errors import SafeTrainWarning
+from safetrain.steps.runner import Runner
+from safetrain.tracing import plans, xla_guards, xla_rule
+from safetrain.tracing.options import Jit
+from safetrain.tracing.trace import Trace
+from tests.zoo import CLASSES, assert_close, assert_identical, classifier, data, linear
+
+X, Y = data(100)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_block_size_never_changes_the_weights(jit):
+    model = classifier(layers.BatchNormalization(), layers.Dropout(0.3))
+    trainer = SafeTrainer(model, jit=jit, seed=1)
+    start = trainer.snapshot()
+
+    def train(sizes):
+        trainer.restore(start)
+        turns = iter(sizes * 100)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Runner, "pace", property(lambda _: next(turns)))
+            return trainer.fit(X, Y, batch_size=4, epochs=2, verbose=0).history, model.get_weights()
+
+    expected = train([256])
+
+    @settings(max_examples=10)
+    @given(st.lists(st.integers(1, 30), min_size=1, max_size=4))
+    def check(sizes):
+        assert_identical(train(sizes), expected)
+
+    check()
+    assert trainer.trace_count == 1
+
+
+@pytest.mark.parametrize("jit", ["auto", True, False])
+def test_a_label_or_an_id_out_of_range_raises_and_leaves_the_weights_finite(jit, long_runs):
+    inputs = keras.Input((2,), dtype="int32")
+    model = keras.Model(inputs, layers.Dense(CLASSES)(layers.Flatten()(layers.Embedding(10, 2)(inputs))))
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    trainer = SafeTrainer(model, jit=jit)
+    for name, bad, message in [("y", CLASSES, "label value"), ("y", np.nan, "label value"), ("x", 10, "is not in")]:
+        given = {"x": np.ones((40, 2), int), "y": np.ones(40)}
+        given[name][29] = bad
+        before = int(model.optimizer.iterations)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            trainer.fit(**given, batch_size=4, shuffle=False, verbose=0)
+        assert all(np.isfinite(weight).all() for weight in model.get_weights())
+        assert int(model.optimizer.iterations) - before in (7, 8)  # the failed step may have counted itself
+    assert trainer.plan.mode == ("xla" if jit else "graph")
+
+
+def verdict(body, *shapes):
+    forms = tuple(Form(tf.float32, shape) for shape in shapes or [(4, 3)])
+    return Trace(body, Layout(None, forms), Jit.AUTO).verdict
+
+
+def index(x):
+    return tf.cast(x[0, 0], tf.int32)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (lambda x: tf.random.uniform([2]), "random"),
+        (lambda x: tf.random.stateless_normal([2], [1, 2]), "random"),
+        (lambda x: tf.debugging.check_numerics(x, "x"), "tf.debugging"),
+        (lambda x: tf.debugging.assert_positive(x), "tf.debugging"),
+        (lambda x: x[index(x)], "slice"),
+        (lambda x: tf.cond(x[0, 0] > 0, lambda: tf.gather(x, index(x)), lambda: x[0]), "nested"),
+        (lambda x: tf.while_loop(lambda y: y < 9, lambda y: [y * 2], [x[0, 0]]), "loop"),
+        (lambda x: tf.nn.max_pool1d(x[None], 2, 2, "VALID"), "convolutions"),
+        (lambda x: tf.numpy_function(np.sin, [x], tf.float32), "PyFunc"),
+        (lambda x: tf.cast(x, tf.float16) * 2, "half precision"),
+        (lambda x: tf.gather(tf.tanh(x), index(x)), None),
+    ],
+)
+def test_auto_compiles_only_what_is_known_to_be_the_same(body, reason):
+    obstacle = verdict(body).obstacle
+    assert reason in obstacle if reason else obstacle is None
+
+
+def test_auto_leaves_large_matrix_products_to_the_graph():
+    assert "matrix products" in verdict(lambda x: x @ x, (512, 512)).obstacle
+    assert verdict(lambda x: x @ x, (16, 16)).obstacle is None
+
+
+@pytest.mark.parametrize(
+    ("body", "last_valid"),
+    [
+        (lambda i: tf.gather(tf.ones((2, 5)), i, axis=-1), 4),
+        (lambda i: tf.gather_nd(tf.ones((2, 5)), [[1, i]]), 4),
+        (lambda i: tf.math.unsorted_segment_sum([1.0], [i], 3), 2),
+        (lambda i: 7 // (i - 4), 3),
+    ],
+)
+def test_the_range_flag_turns_false_exactly_where_the_graph_raises(body, last_valid):
+    flag = tf.function(
+        lambda i: (body(i), xla_guards.all_in_range(tf.compat.v1.get_default_graph()))[1], jit_compile=True
+    )
+    assert flag(tf.constant(last_valid)) and not flag(tf.constant(last_valid + 1))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        body(tf.constant(last_valid + 1))
+
+
+def test_auto_compiles_only_once_the_runs_are_long_enough_and_says_why():
+    trainer = SafeTrainer(linear())
+    assert trainer.plan is None
+    trainer.fit(X, Y, batch_size=4, verbose=0)
+    assert str(trainer.plan) == (
+        "Steps run on the graph, up to 1,024 a call, because a run of 25 steps is too short to repay compiling."
+    )
+    trainer.fit(np.zeros((8000, 5)), np.zeros(8000, int), batch_size=4, epochs=4, verbose=0)
+    assert str(trainer.plan).startswith("Steps run through XLA")
+    assert trainer.trace_count == 1
+
+
+def test_past_the_process_budget_auto_uses_the_graph_and_says_so_once(long_runs, monkeypatch):
+    monkeypatch.setattr(plans.Budget, "PROGRAMS", 1)
+    trainers = [SafeTrainer(linear()) for _ in range(3)]
+    with pytest.warns(SafeTrainWarning, match="never frees") as warned:
+        for trainer in trainers:
+            trainer.fit(X, Y, batch_size=4, verbose=0)
+    assert len([warning for warning in warned if warning.category is SafeTrainWarning]) == 1
+    assert [trainer.plan.mode for trainer in trainers] == ["xla", "graph", "graph"]
+
+
+def test_a_step_that_xla_cant_compile_falls_back_with_nothing_lost(long_runs, monkeypatch):
+    monkeypatch.setattr(xla_rule, "_obstacle", lambda *_: None)
+
+    def train(jit):
+        keras.utils.set_random_seed(0)
+        model = classifier(
+            layers.Lambda(lambda x: x + tf.strings.to_number("0") * tf.strings.to_number(tf.as_string(x)))
+        )
+        trainer = SafeTrainer(model, jit=jit)
+        trainer.fit(X, Y, batch_size=4, verbose=0)
+        return model.get_weights(), trainer.plan
+
+    (weights, plan), (expected, _) = train("auto"), train(False)
+    assert "couldn't compile" in plan.reason
+    assert_identical(weights, expected)
+
+
+def test_text_that_the_step_never_reads_keeps_auto_on_the_graph_and_fails_a_forced_plan_by_name(long_runs):
+    def fit(jit):
+        trainer = SafeTrainer(train_step=lambda x, names: tf.reduce_sum(x), jit=jit)
+        trainer.fit((X, np.array(["a"] * len(X))), batch_size=4, verbose=0)
+        return trainer.plan
+
+    assert fit("auto").reason == "XLA takes no text"
+    with pytest.raises(tf.errors.OpError, match=r"(?i)string"):
+        fit(True)
+
+
+def test_metal_gets_no_xla(monkeypatch):
+    trainer = SafeTrainer(linear(), jit=True)
+    monkeypatch.setattr(metal, "active", lambda: True)
+    trainer.fit(X, Y, verbose=0)
+    assert (trainer.plan.mode, trainer.plan.reason) == ("graph", "Metal has no XLA")
+
+
+def test_compile_and_trainable_flags_retrace_outside_the_cap():
+    model = classifier(optimizer="sgd")
+    trainer = SafeTrainer(model, max_traces=1)
+
+    def changed():
+        before = model.get_weights()
+        trainer.fit(X, Y, batch_size=4, verbose=0)
+        return [not np.array_equal(old, new) for old, new in zip(before, model.get_weights())]
+
+    assert changed() == changed() == [True] * 4 and trainer.trace_count == 1
+    model.layers[0].trainable = False
+    assert changed() == [False, False, True, True]
+    model.compile(keras.optimizers.SGD(0.0), model.loss)
+    assert changed() == [False] * 4 and trainer.trace_count == 3
+
+
+def test_many_row_counts_settle_on_a_few_traces():
+    model = linear()
+    trainer = SafeTrainer(model)
+    for rows in range(1, 30):
+        assert_close(trainer.predict(X[:rows], batch_size=16, verbose=0), model(X[:rows]).numpy())
+        trainer.train_on_batch(X[:rows], Y[:rows])
+    assert trainer.trace_count == 5
+
+
+def test_past_max_traces_the_error_names_what_changed():
+    batches = ((X[:4].astype(dtype), Y[:4]) for dtype in ("float32", "float64", "float16"))
+    with pytest.raises(RetraceError, match=r"`data\[0\]`.* was float64\[4, 5\], and is now float16\[4, 5\]"):
+        SafeTrainer(linear(), max_traces=2).fit(batches, shuffle=False, verbose=0)
