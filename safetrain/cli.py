@@ -8,6 +8,7 @@ import safetrain
 from safetrain import info, metal
 from safetrain.doctor import command as doctor
 from safetrain.memory import format_size, memory_usage
+from safetrain.messages import tell
 from safetrain.runs import command_line
 from safetrain.runs.restarts import Restarts
 from safetrain.runs.supervisor import Supervisor
@@ -41,7 +42,7 @@ def _add_run(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     def run(args: argparse.Namespace) -> int:
         script = command_line.checked_script(parser, args.script)
         if fault := metal.broken_install():
-            print(f"safetrain: {fault}", file=sys.stderr)
+            tell(str(fault))
         return Supervisor([sys.executable, *script], limit=args.memory_limit, restarts=args.restarts).run()
 
     parser.set_defaults(handler=run)

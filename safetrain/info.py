@@ -13,6 +13,7 @@ import psutil
 
 import safetrain
 from safetrain import metal
+from safetrain.children import python_command
 from safetrain.memory import format_size
 from safetrain.memory.room import capacity, room
 
@@ -86,10 +87,9 @@ def _problems(probe: Probe, tensorflow: str | None) -> Iterator[str]:
 
 
 def _probe_in_child() -> Probe:
-    program = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as info; info.print_probe()"
     try:
         child = subprocess.run(
-            [sys.executable, "-c", program, *map(str, sys.path)],
+            python_command(__name__, "print_probe()"),
             capture_output=True,
             text=True,
             errors="replace",

@@ -4,9 +4,9 @@ import functools
 import importlib.metadata
 import platform
 import re
-import warnings
 
-from safetrain.errors import SafeTrainError, SafeTrainWarning
+from safetrain.errors import SafeTrainError
+from safetrain.messages import warn
 
 _FIRST_TENSORFLOW_WITHOUT_METAL = (2, 20)
 _TOLERANCE = 1e-2  # far above a GPU's rounding, and far below a skipped ReLU
@@ -25,7 +25,7 @@ def active() -> bool:
 def check_once() -> None:
     """Warn if Metal gets a Dense + ReLU layer wrong, as its users have reported. Does nothing elsewhere."""
     if active() and (fault := wrong_results()):
-        warnings.warn(fault, SafeTrainWarning, stacklevel=2)
+        warn(fault)
 
 
 def wrong_results() -> str | None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -18,7 +17,6 @@ from safetrain.data.feed import Feed
 from safetrain.data.layout import Layout
 from safetrain.data.sources import Batching, data_of, is_shuffled_here, open_feed
 from safetrain.data.weights import ClassWeights
-from safetrain.errors import SafeTrainWarning
 from safetrain.loop import fit_arguments
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.callback_list import callback_list
@@ -30,6 +28,7 @@ from safetrain.loop.signals import Signals
 from safetrain.loop.stops import Stops, require_room
 from safetrain.loop.validation import Validation
 from safetrain.memory import MemoryGuard, Size
+from safetrain.messages import warn
 from safetrain.resume.checkpointer import Checkpointer, CheckpointOptions
 from safetrain.resume.schedule import Schedule
 from safetrain.state.checkpoints import check_objects
@@ -101,7 +100,7 @@ class SafeTrainer:
             check_objects(self._runners.track)
         elif not schedule.due_after_epoch:
             message = f"checkpoint_every={checkpoint_every!r} saves nothing without a `checkpoint_dir`. Pass one."
-            warnings.warn(message, SafeTrainWarning, stacklevel=2)
+            warn(message)
         self._snapshots = Snapshots()
         self._padder = Padder(self._buckets) if self._buckets else None
         self._fits_done = 0

@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, record
-from tensorflow.python.framework import ops
-from tensorflow.python.ops import script_ops
 
 from safetrain._private import counters
+from safetrain._private.access import Module, optional
+
+context = Module("tensorflow.python.eager.context")
+ops = Module("tensorflow.python.framework.ops")
+pywrap_tfe = Module("tensorflow.python.pywrap_tfe")
+record = Module("tensorflow.python.eager.record")
+script_ops = Module("tensorflow.python.ops.script_ops")
 
 _PY_FUNCTION_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _MAX_FUSED_SHAPES = 32
@@ -45,11 +48,12 @@ def live_graphs() -> list[tf.Graph]:
     return [found for found in gc.get_referrers(*classes) if issubclass(type(found), tf.Graph)]
 
 
+@optional(None)
 def hand_over_gradients(graphs: Iterable[tf.Graph]) -> None:
     """Make the graphs that use a `tf.custom_gradient` its only owners."""
     entries = {
         name: entry
-        for name, entry in list(ops._gradient_registry._registry.items())
+        for name, entry in list(counters.gradient_registry().items())
         if name.startswith("CustomGradient-") and not isinstance(entry["type"], _WeakGradient)
     }
     if not entries:
@@ -61,9 +65,10 @@ def hand_over_gradients(graphs: Iterable[tf.Graph]) -> None:
         entry["type"] = _WeakGradient(entry["type"])
 
 
+@optional(0)
 def drop_dead_gradients() -> int:
     """Remove the entries whose graphs have been collected, and return their number."""
-    registry = ops._gradient_registry._registry
+    registry = counters.gradient_registry()
     dead = [
         name
         for name, entry in list(registry.items())
@@ -74,12 +79,13 @@ def drop_dead_gradients() -> int:
     return len(dead)
 
 
+@optional(None)
 def hand_over_py_functions(graphs: Iterable[tf.Graph]) -> None:
     """Make the graphs that call a `tf.py_function` or a generator its only owners, and drop its recorded tapes."""
     if record.could_possibly_record():  # an open tape may yet ask for a gradient through one
         return
     script_ops.tape_cache.clear()
-    pinned = getattr(global_graph(), "_py_funcs_used_in_graph", None)
+    pinned = getattr(counters.global_graph(), "_py_funcs_used_in_graph", None)
     if not pinned:
         return
     count = len(pinned)
@@ -92,20 +98,18 @@ def hand_over_py_functions(graphs: Iterable[tf.Graph]) -> None:
     del pinned[:count]
 
 
+@optional(0)
 def py_function_count() -> int:
     return script_ops._py_funcs.size()
 
 
-def global_graph() -> tf.Graph | None:
-    """Return the graph that TF1 code builds in outside any `as_default()`, if it has been made."""
-    return ops._default_graph_stack._global_default_graph
-
-
+@optional(False)
 def inside_a_graph() -> bool:
     """Tell whether this thread is in a graph's `as_default()`, or is tracing."""
     return bool(ops._default_graph_stack.stack)
 
 
+@optional(False)
 def clear_kernel_cache(graphs: Iterable[tf.Graph]) -> bool:
     """Free the kernels cached for each op and variable name, unless that would rewind a graph's random numbers."""
     if any(map(_is_seeded, _operations(graph for graph in graphs if graph.building_function))):
@@ -114,11 +118,13 @@ def clear_kernel_cache(graphs: Iterable[tf.Graph]) -> bool:
     return True
 
 
+@optional(None)
 def clear_scalar_cache() -> None:
     """Free the tensor that is kept for each Python number ever converted, such as each value that TensorBoard logs."""
     pywrap_tfe.TFE_ClearScalarCache()
 
 
+@optional(None)
 def bound_fused_shapes(graph: tf.Graph) -> None:
     """Keep a sweep over layer widths from filling oneDNN's cache. Call it last in a body that is being traced.
 

@@ -3,8 +3,9 @@
 import math
 import random
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from safetrain._private.access import optional
 
 ENDLESS = -1
 
@@ -39,39 +40,48 @@ def _context() -> Any:
     return getattr(loaded("eager.context"), "_context", None)
 
 
+@optional(0)
 def function_count() -> int:
     """Return the number of graphs in the runtime's library: a few for each live trace."""
     context = _context()
     return len(context.list_function_names()) if context is not None and context._initialized else 0
 
 
+@optional({})
+def gradient_registry() -> dict[str, Any]:
+    """Return TensorFlow's table of gradient functions by name."""
+    ops = loaded("framework.ops")
+    return ops._gradient_registry._registry if ops else {}
+
+
 def custom_gradients() -> list[Any]:
     """Return the gradient functions that tracing a `tf.custom_gradient` has registered."""
-    registry = getattr(loaded("framework.ops"), "_gradient_registry", None)
-    entries = list(registry._registry.items()) if registry is not None else []
-    return [entry["type"] for name, entry in entries if name.startswith("CustomGradient-")]
+    return [entry["type"] for name, entry in list(gradient_registry().items()) if name.startswith("CustomGradient-")]
 
 
-def _default_graph() -> Any:
-    stack = getattr(loaded("framework.ops"), "_default_graph_stack", None)
-    return stack and stack._global_default_graph
+@optional(None)
+def global_graph() -> Any:
+    """Return the graph that TF1 code builds in outside any `as_default()`, if it has been made."""
+    ops = loaded("framework.ops")
+    return ops and ops._default_graph_stack._global_default_graph
 
 
 def default_graph_ops() -> int:
-    graph = _default_graph()
+    graph = global_graph()
     return 0 if graph is None else graph.version
 
 
 def py_functions() -> list[Any]:
     """Return the Python functions that the default graph keeps alive, and the tapes of `tf.py_function` calls."""
     tapes = getattr(loaded("ops.script_ops"), "tape_cache", {})
-    return [*getattr(_default_graph(), "_py_funcs_used_in_graph", ()), *list(tapes.values())]
+    return [*getattr(global_graph(), "_py_funcs_used_in_graph", ()), *list(tapes.values())]
 
 
 def global_seed() -> Any:
     return getattr(_context(), "_seed", None)
 
 
+@optional(None)
 def seed_source() -> random.Random | None:
     """Return what gives each eager random op its own seed, once a global seed is set."""
     return None if global_seed() is None else _context()._rng
@@ -82,21 +92,25 @@ def next_op_seed(source: random.Random) -> int:
     return source.randint(0, 2**31 - 1)
 
 
+@optional(None)
 def trace_cache(function: Any) -> Any:
     return function._function_cache
 
 
+@optional([])
 def traces(cache: Any) -> list[Any]:
     """Return the concrete functions in a `tf.function`'s cache, oldest first."""
     return list(cache._primary.values())
 
 
+@optional({})
 def arguments(trace: Any) -> dict[str, Any]:
     """Return what a trace was specialised to, by argument: a TensorSpec, a Python value or a nest of them."""
     args, kwargs = trace.structured_input_signature
     return dict(zip(trace.function_type.parameters, args, strict=False)) | kwargs
 
 
+@optional(False)
 def onednn_is_on() -> bool:
     port = loaded("util._pywrap_util_port")
     return port is not None and port.IsMklEnabled()
@@ -108,8 +122,10 @@ class Cache(NamedTuple):
     repeated: bool  # a `repeat()` follows, so whoever wrote it expects the input to end
 
 
-def memory_caches(iterator: Any) -> Iterator[Cache]:
-    """Yield each `cache()` in memory that feeds an iterator."""
+@optional([])
+def memory_caches(iterator: Any) -> list[Cache]:
+    """Return each `cache()` in memory that feeds an iterator."""
+    caches = []
     pending = [(iterator._dataset, False)] if hasattr(iterator, "_dataset") else []
     while pending:
         dataset, repeated = pending.pop()
@@ -118,7 +134,8 @@ def memory_caches(iterator: Any) -> Iterator[Cache]:
         if isinstance(dataset, tf_class("CacheDataset")) and _is_eager(dataset) and not dataset._filename.numpy():
             with loaded("eager.context").eager_mode():
                 length = _length(dataset)
-            yield Cache(length, dataset.element_spec, repeated)
+            caches.append(Cache(length, dataset.element_spec, repeated))
+    return caches
 
 
 def _is_eager(dataset: Any) -> bool:
@@ -134,6 +151,7 @@ def _length(dataset: Any) -> int | None:
     return ENDLESS if inputs and all(_length(source) == ENDLESS for source in inputs) else None
 
 
+@optional((0, 0))
 def tensor_pool() -> tuple[int, int]:
     """Return the bytes of the tensors in oneDNN's pool, now and at the peak.
 
@@ -153,6 +171,7 @@ def variable_handle(variable: Any) -> Any:
     return getattr(variable, "_handle", None)
 
 
+@optional(None)
 def tensor_bytes(tensor: Any) -> int | None:
     """Return the bytes behind an eager tensor or a variable's handle; None for a dataset, an iterator and the like."""
     dtype = tensor.dtype
@@ -172,9 +191,15 @@ def constant_bytes(op: Any) -> int:
     return (op.outputs[0].shape.num_elements() or 0) * op.outputs[0].dtype.size
 
 
+@optional([])
 def held_by_graph(graph: Any) -> list[Any]:
     """Return what a function's graph keeps alive: captured tensors, Python functions and the graph around it."""
     if not graph.building_function or not hasattr(graph, "_function_captures"):
         return []
     outer = [graph.outer_graph] if graph.outer_graph.building_function else []
     return [*graph.external_captures, *getattr(graph, "_py_funcs_used_in_graph", ()), *outer]
+
+
+def belongs_to_a_model(kind: type) -> bool:
+    """Tell whether a class is a layer, an optimizer, a metric, a callback or a module, without importing Keras."""
+    return any(base.__name__ in ("KerasSaveable", "Callback", "Module") for base in kind.__mro__)

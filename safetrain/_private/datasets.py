@@ -6,9 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from safetrain._private.access import needed, optional
+
 _DEFINING = ("_tensors", "_start", "_stop", "_step", "_count", "_batch_size", "_index", "_num_shards")
 
 
+@needed
 def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(dataset._inputs())
 
@@ -24,6 +27,7 @@ def kind(stage: tf.data.Dataset) -> str:
     return type(stage).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
 
 
+@needed
 def function_graphs(stage: tf.data.Dataset) -> list[tf.Graph]:
     """Return the graphs of the functions that a stage maps or filters with."""
     return [wrapper.function.graph for wrapper in stage._functions()]
@@ -41,6 +45,7 @@ def file_names(stage: tf.data.Dataset) -> Any:
     return names if isinstance(names, tf.data.Dataset) else None
 
 
+@optional([])
 def plain_record_files(dataset: tf.data.Dataset, most: int) -> list[str]:
     """Return the first files that a pipeline reads as uncompressed TFRecords, unless it ignores errors."""
     if kind(dataset) == "IgnoreErrors" or not tf.executing_eagerly():
@@ -58,5 +63,6 @@ def is_unordered(stage: tf.data.Dataset) -> bool:
     return vars(stage).get("_deterministic") == "false"
 
 
+@needed
 def is_seeded(shuffle: tf.data.Dataset) -> bool:
     return bool(shuffle._seed) or bool(shuffle._seed2)

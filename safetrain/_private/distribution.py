@@ -3,12 +3,21 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.losses import loss as losses
-from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+from safetrain._private import scopes
+from safetrain._private.access import Module, needed
+
+base_optimizer = Module("keras.src.optimizers.base_optimizer")
+losses = Module("keras.src.losses.loss")
+
+
+class _Shares(NamedTuple):
+    combine: Callable[[list[Any]], list[Any]]
+    to_whole: Callable[[Any], Any]
 
 
 @contextlib.contextmanager
@@ -19,41 +28,61 @@ def as_on_one_device(combine: Callable[[list[Any]], list[Any]], to_whole: Callab
     loss that isn't Keras's. Here optimizers `combine` the gradients instead, and before they clip them. `to_whole`
     scales a sum over a replica's rows to the whole batch.
     """
-    apply, reduce_values, average = BaseOptimizer.apply, losses.reduce_values, tf.nn.compute_average_loss
-    apply_scaled = keras.optimizers.LossScaleOptimizer.apply
-
-    def combining_apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        _build_mirrored(optimizer, trainable_variables)
-        return apply(optimizer, combine(list(grads)), trainable_variables)
-
-    def scaling_apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        _build_mirrored(optimizer, trainable_variables)
-        return apply_scaled(optimizer, grads, trainable_variables)  # which calls its inner optimizer's
-
-    def reduce(values: Any, sample_weight: Any = None, reduction: Any = "sum_over_batch_size") -> Any:
-        reduced = reduce_values(values, sample_weight, reduction)
-        return to_whole(reduced) if reduction == "sum" else reduced
-
-    def average_loss(per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None) -> Any:
-        if global_batch_size is None:
-            return average(per_example_loss, sample_weight, tf.shape(per_example_loss)[0])
-        return to_whole(average(per_example_loss, sample_weight, global_batch_size))
-
-    swaps = [
-        (BaseOptimizer, "apply", combining_apply),
-        (keras.optimizers.LossScaleOptimizer, "apply", scaling_apply),
-        (keras.Optimizer.__base__, "_all_reduce_sum_gradients", lambda _, pairs: pairs),
-        (losses, "reduce_values", reduce),
-        (losses, "scale_loss_for_distribution", lambda loss: loss),
-        (losses, "unscale_loss_for_distribution", lambda loss: loss),
-        (tf.nn, "compute_average_loss", average_loss),
-        (tf.nn, "scale_regularization_loss", tf.reduce_sum),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in swaps:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacement)
+    with scopes.patched(_Shares, _install), scopes.marked(_Shares, _Shares(combine, to_whole)):
         yield
+
+
+@needed
+def _install() -> Callable[[], None]:
+    swaps: list[tuple[Any, str, Callable[..., Any]]] = [
+        (base_optimizer.BaseOptimizer, "apply", _combining_apply),
+        (keras.optimizers.LossScaleOptimizer, "apply", _scaling_apply),
+        (keras.Optimizer.__base__, "_all_reduce_sum_gradients", lambda _, __, optimizer, pairs: pairs),
+        (losses.imported, "reduce_values", _reduce_values),
+        (losses.imported, "scale_loss_for_distribution", lambda _, __, loss: loss),
+        (losses.imported, "unscale_loss_for_distribution", lambda _, __, loss: loss),
+        (tf.nn, "compute_average_loss", _average_loss),
+        (tf.nn, "scale_regularization_loss", lambda _, __, regularization_loss: tf.reduce_sum(regularization_loss)),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in swaps:
+            undo.callback(setattr, owner, name, original := getattr(owner, name))
+            setattr(owner, name, _where_marked(replacement, original))
+        return undo.pop_all().close
+
+
+def _where_marked(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @tf.autograph.experimental.do_not_convert
+    def call(*args: Any, **kwargs: Any) -> Any:
+        shares = scopes.mark(_Shares)
+        return replacement(shares, original, *args, **kwargs) if shares else original(*args, **kwargs)
+
+    return call
+
+
+def _combining_apply(shares: _Shares, apply: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    _build_mirrored(optimizer, trainable_variables)
+    return apply(optimizer, shares.combine(list(grads)), trainable_variables)
+
+
+def _scaling_apply(_: _Shares, apply: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    _build_mirrored(optimizer, trainable_variables)
+    return apply(optimizer, grads, trainable_variables)  # which calls its inner optimizer's
+
+
+def _reduce_values(
+    shares: _Shares, reduce: Any, values: Any, sample_weight: Any = None, reduction: Any = "sum_over_batch_size"
+) -> Any:
+    reduced = reduce(values, sample_weight, reduction)
+    return shares.to_whole(reduced) if reduction == "sum" else reduced
+
+
+def _average_loss(
+    shares: _Shares, average: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
+) -> Any:
+    if global_batch_size is None:
+        return average(per_example_loss, sample_weight, tf.shape(per_example_loss)[0])
+    return shares.to_whole(average(per_example_loss, sample_weight, global_batch_size))
 
 
 def outside_the_trace(strategy: tf.distribute.Strategy, make: Callable[[], Any]) -> Any:
@@ -67,6 +96,7 @@ def outside_the_trace(strategy: tf.distribute.Strategy, make: Callable[[], Any])
         return thread.submit(in_scope).result()
 
 
+@needed
 def _build_mirrored(optimizer: Any, variables: Any) -> None:
     if not optimizer.built and variables is not None and not tf.executing_eagerly():
         outside_the_trace(optimizer._distribution_strategy, lambda: optimizer.build(list(variables)))

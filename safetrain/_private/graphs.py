@@ -1,26 +1,37 @@
 """TensorFlow's private names for reading, rewiring and calling traced graphs."""
 
 import contextlib
+import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.distribute import distribute_utils
-from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function import polymorphic_function, tf_method_target
-from tensorflow.python.framework import auto_control_deps_utils, ops
-from tensorflow.python.ops import summary_ops_v2
+
+from safetrain._private import counters
+from safetrain._private.access import Module, needed, optional
+
+ag_ctx = Module("tensorflow.python.autograph.core.ag_ctx")
+autograph = Module("tensorflow.python.autograph.impl.api")
+auto_control_deps_utils = Module("tensorflow.python.framework.auto_control_deps_utils")
+context = Module("tensorflow.python.eager.context")
+distribute_utils = Module("tensorflow.python.distribute.distribute_utils")
+ops = Module("tensorflow.python.framework.ops")
+polymorphic_function = Module("tensorflow.python.eager.polymorphic_function.polymorphic_function")
+summary_ops_v2 = Module("tensorflow.python.ops.summary_ops_v2")
+tf_method_target = Module("tensorflow.python.eager.polymorphic_function.tf_method_target")
+
+_NEEDS_A_VALUE = re.compile(r"SymbolicTensor|[sS]ymbolic|eager execution|Graph execution")
 
 
+@needed
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Call a concrete function without binding arguments, which costs more than a small step does."""
     return function._call_flat(list(tensors), function.captured_inputs)
 
 
+@needed
 def adopt(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
     """Return a tensor that may share an array's memory, which `tf.constant` copies twice. Never write to it again."""
     eager = context.context()
@@ -30,6 +41,7 @@ def adopt(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
     return ops.EagerTensor(array, eager.device_name, dtype and dtype.as_datatype_enum)
 
 
+@needed
 def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
     """Return the branches, loop bodies or called function of an op."""
     names = []
@@ -44,6 +56,7 @@ def is_compiled_call(op: tf.Operation) -> bool:
     return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
 
 
+@needed
 def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
     """Make every op that reads `old` read `new`."""
     for consumer in old.consumers():
@@ -52,6 +65,7 @@ def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
                 consumer._update_input(index, new)
 
 
+@needed
 def captured_variables(function: Any) -> list[tf.Variable]:
     """Return the variables that a concrete function uses, in the order of first use, which `.variables` isn't in.
 
@@ -70,6 +84,7 @@ def local_copies(variable: tf.Variable) -> Sequence[tf.Variable]:
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
+@needed
 def written_variables(function: Any) -> list[tf.Variable]:
     """Return the variables that a concrete function may assign to."""
     graph = function.graph
@@ -78,11 +93,13 @@ def written_variables(function: Any) -> list[tf.Variable]:
     return [variable for variable in captured_variables(function) if is_among(variable, written)]
 
 
+@needed
 def captured_handles(graph: tf.Graph) -> set[int]:
     """Return the ids of what a graph, even an unfinished one, has captured."""
     return {id(outer) for outer, _ in graph.captures}
 
 
+@needed
 def captured_bytes(graph: tf.Graph) -> int:
     """Return the size of the variables that a graph, even an unfinished one, uses."""
     return sum((variable.shape.num_elements() or 0) * variable.dtype.size for variable in graph._watched_variables)
@@ -99,30 +116,36 @@ def custom_gradient_name(op: tf.Operation) -> str | None:
     return name if name.startswith("CustomGradient-") else None
 
 
+@optional(None)
 def drop_gradients(names: Sequence[str]) -> None:
     for name in names:
-        ops._gradient_registry._registry.pop(name, None)
+        counters.gradient_registry().pop(name, None)
 
 
+@needed
 def xla_control_flow(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Trace loops, branches and their gradients in the form that XLA needs. The plain graph runs it too."""
     return polymorphic_function.OptionalXlaContext(enabled)
 
 
+@needed
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Convert Python control flow in `function` and its callees, as `tf.function` does."""
     enabled = ag_ctx.ControlStatusCtx(status=ag_ctx.Status.ENABLED)
     return autograph.convert(recursive=True, user_requested=True, conversion_ctx=enabled)(function)
 
 
+@needed
 def default_summary_writer() -> Any:
     return summary_ops_v2._summary_state.writer
 
 
+@needed
 def is_traced(value: Any) -> bool:
     return isinstance(value, polymorphic_function.Function)
 
 
+@needed
 def body_of(function: Any) -> Callable[..., Any]:
     """Return a `tf.function`'s Python function. A method's comes bound to its instance, not to TensorFlow's proxy."""
     inner = getattr(function.python_function, "__wrapped__", None)
@@ -142,19 +165,34 @@ def depends_on(tensor: tf.Tensor, variables: Sequence[tf.Variable]) -> bool:
     return not wanted.isdisjoint(seen)
 
 
+@needed
 def asks_for_xla(function: Any) -> bool:
     """Tell whether a `tf.function` has jit_compile=True."""
     return bool(function._jit_compile)
 
 
-def all_ops(graph: tf.Graph) -> Iterator[tf.Operation]:
-    """Yield a graph's ops, with those of the functions that it calls."""
+def all_ops(graph: tf.Graph, enter: Callable[[tf.Operation], bool] = lambda _: True) -> Iterator[tf.Operation]:
+    """Yield a graph's ops, with those inside each loop, branch or call that `enter` accepts."""
     for op in graph.get_operations():
         yield op
-        for inner in inner_graphs(op):
-            yield from all_ops(inner)
+        for inner in inner_graphs(op) if enter(op) else ():
+            yield from all_ops(inner, enter)
+
+
+def is_control_flow(op: tf.Operation) -> bool:
+    return op.type.endswith(("While", "If"))
 
 
 def draws_statefully(op: tf.Operation) -> bool:
     """Tell whether an op keeps its random state in its kernel, where no checkpoint reaches."""
     return op.op_def.is_stateful and "seed2" in op.node_def.attr and not op.type.endswith(("Dataset", "Generator"))
+
+
+def wanted_a_value(error: Exception) -> bool:
+    """Tell whether an error is one of the many that mean "a traced tensor has no value". Only its text shows that."""
+    return bool(_NEEDS_A_VALUE.search(str(error)))
+
+
+def made_variables_again(error: Exception) -> bool:
+    """Tell whether an error is `tf.function`'s refusal of a body that makes variables on every call."""
+    return "singleton tf.Variables" in str(error)

@@ -6,8 +6,11 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.random import seed_generator
+
+from safetrain._private.access import Module, needed, optional
+
+global_state = Module("keras.src.backend.common.global_state")
+seed_generator = Module("keras.src.random.seed_generator")
 
 REMEMBERED_PRIVATELY: dict[type, tuple[str, ...]] = {
     keras.callbacks.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
@@ -16,6 +19,7 @@ REMEMBERED_PRIVATELY: dict[type, tuple[str, ...]] = {
 }
 
 
+@needed
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """Return a layer and all that it holds. Not every trainable model has `.layers`."""
     return list(layer._flatten_layers())
@@ -43,6 +47,7 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+@optional(None)
 def let_saving_find_its_cache() -> None:
     """Keep `model.save` and `save_weights` from leaking, once either has run.
 
@@ -58,16 +63,19 @@ def restored_epoch(model: keras.Layer) -> int | None:
     return getattr(model, "_initial_epoch", None)
 
 
+@needed
 def logs_in_order(model: keras.Layer, logs: dict[str, Any]) -> Any:
     """Return logs as `evaluate` does without `return_dict`."""
     return model._flatten_metrics_in_order(logs)
 
 
+@needed
 def optimized_variables(optimizer: keras.Optimizer) -> list[Any]:
     """Return the variables that an optimizer was built for."""
     return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
 
 
+@needed
 def schedule_of(optimizer: keras.Optimizer) -> Any:
     """Return the schedule or function that gives the learning rate, or None if that is a variable."""
     return None if isinstance(optimizer._learning_rate, keras.Variable) else optimizer._learning_rate
@@ -82,24 +90,34 @@ def is_higher_better(metric: keras.Metric) -> bool | None:
     return {"up": True, "down": False}.get(getattr(metric, "_direction", ""))
 
 
+@needed
 def is_profiling(tensorboard: keras.callbacks.TensorBoard) -> bool:
     return bool(tensorboard._should_trace)
 
 
+@needed
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Return the weights that a layer made as trainable, whether or not they are frozen now."""
     return list(layer._trainable_variables)
 
 
+@needed
 def backend_variable(variable: keras.Variable) -> Any:
     """Return the `tf.Variable`, where `.value` may give a cast copy."""
     return variable._value
 
 
+@needed
 def strategy_of(optimizer: keras.Optimizer) -> Any:
     """Return the strategy under which an optimizer was made."""
     return optimizer._distribution_strategy
 
 
+@needed
 def global_seed_generator() -> keras.random.SeedGenerator:
     return seed_generator.global_seed_generator()
+
+
+def own_attributes(owner: Any) -> dict[str, Any]:
+    """Return a layer's or a module's attributes, without the libraries' records of its children and its parent."""
+    return {name: value for name, value in vars(owner).items() if not name.startswith(("_self_", "_parent"))}

@@ -1,12 +1,11 @@
 """Epochs out of laps: step caps, restarts, and the position that a checkpoint records."""
 
-import warnings
 from collections.abc import Callable
 
 from safetrain.data.chunks import Chunk, Source
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
-from safetrain.errors import SafeTrainWarning
+from safetrain.messages import warn
 
 
 class Feed:
@@ -80,11 +79,9 @@ class Feed:
     def end_epoch(self) -> None:
         """Finish an epoch, even one that a callback cut short."""
         if self.ran_out and self.cap and self.step:
-            warnings.warn(
+            warn(
                 f"Your input ran out of data after {self.step} of {self.cap} steps, so this pass ends early. "
-                "Lower the step count, or repeat the data set with .repeat().",
-                SafeTrainWarning,
-                stacklevel=2,
+                "Lower the step count, or repeat the data set with .repeat()."
             )
         whole = self.ran_out or self.index == self.source.batches
         if whole and not self.ran_out:

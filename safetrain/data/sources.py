@@ -1,7 +1,6 @@
 """From the data arguments of `fit`, `evaluate` and `predict` to a feed."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from safetrain.data.shares import Sharing
 from safetrain.data.streams import GeneratorSource, LoaderSource, NoData, PaddedSource, Prepare
 from safetrain.data.table import Table
 from safetrain.data.weights import ClassWeights
-from safetrain.errors import SafeTrainWarning
+from safetrain.messages import warn
 
 DEFAULT_BATCH_SIZE = 32
 # Two batches show the shapes to trace; padding looks further, to see which lengths vary.
@@ -82,7 +81,7 @@ def open_feed(data: Any, how: Batching) -> Feed:
     """Open what `data_of` returned."""
     steps = how.steps
     if (most := keras.config.max_steps_per_epoch()) and most < (steps or math.inf):
-        warnings.warn(f"Limiting steps_per_epoch to {most}", SafeTrainWarning, stacklevel=2)
+        warn(f"Limiting steps_per_epoch to {most}")
         steps = most
     cap = steps and math.ceil(steps / how.steps_per_execution) * how.steps_per_execution
     if data is None and cap is None:
@@ -124,9 +123,9 @@ def _stream(data: Any, how: Batching) -> Source:
     if how.class_weight is not None and kind in ("generator", "data loader"):
         raise ValueError(f"`class_weight` can't be used with a {kind}. Have it yield (x, y, sample_weight).")
     if how.shuffle and not is_shuffled_here(data):
-        warnings.warn(
+        warn(
             f"`shuffle=True` is ignored, since a {kind} sets its own order. Shuffle there, and pass shuffle=False.",
-            stacklevel=2,
+            UserWarning,
         )
     padder = Padder(how.buckets, getattr(data, "element_spec", ())) if how.buckets else None
     prepare = Prepare(_converter(kind, how), padder)

@@ -27,6 +27,8 @@ _SUPPORTED = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredS
 
 
 class Replicas:
+    """The devices of a distribution strategy, each of which runs the step on its share of every batch."""
+
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self.strategy = strategy
         self.variables_made = 0

@@ -26,7 +26,10 @@ _LOST_CONTACT = (
 
 @dataclass(frozen=True)
 class Workers:
-    """Every method is a collective: all workers must call it at the same point. Alone, it costs nothing."""
+    """The processes that train together, and which of them this one is.
+
+    Every method is a collective: all workers must call it at the same point. Alone, it costs nothing.
+    """
 
     number: int = 0
     count: int = 1

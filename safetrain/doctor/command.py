@@ -16,6 +16,7 @@ from typing import Any
 from safetrain.doctor.diagnosis import Diagnosis
 from safetrain.doctor.page import render
 from safetrain.doctor.report import FAILURE, Report
+from safetrain.messages import tell
 from safetrain.runs import command_line
 from safetrain.runs.supervisor import Supervisor
 
@@ -50,7 +51,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
             if args.report:
                 args.report.write_text(render(report), encoding="utf-8", errors="replace")
         except OSError as error:
-            print(f"safetrain: can't write the page: {error}", file=sys.stderr)
+            tell(f"can't write the page: {error}")
             return FAILURE
         return report.exit_code
 

@@ -219,7 +219,7 @@ def _can_pile_up(held: Held | None, before: Census) -> bool:
         replaced = held.path not in before.names or before.names[held.path].identity != held.identity
         if issubclass(held.kind, counters.tf_class("Function") | counters.tf_class("Graph")):
             return False
-        if replaced and any(base.__name__ in ("KerasSaveable", "Callback", "Module") for base in held.kind.__mro__):
+        if replaced and counters.belongs_to_a_model(held.kind):
             return False
         held = held.parent
     return True

@@ -1,7 +1,6 @@
 """One call of `fit`, from the first callback to the last."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +11,21 @@ from keras.callbacks import CallbackList
 from safetrain._private import caches, models
 from safetrain.data.batches import blank_chunk
 from safetrain.data.feed import Feed
-from safetrain.errors import CheckpointError, MemoryLimitError, SafeTrainWarning
+from safetrain.errors import CheckpointError, MemoryLimitError
 from safetrain.loop.blocks import first_layouts, run_blocks
 from safetrain.loop.callback_list import BatchHooks
 from safetrain.loop.callback_model import StandIn, direct_monitors, lending_optimizer
 from safetrain.loop.progress import ProgressBar
 from safetrain.loop.stops import Stops
 from safetrain.loop.validation import Validation
+from safetrain.messages import tell, warn
 from safetrain.resume import callback_state
-from safetrain.resume.checkpointer import Checkpointer, Position, tell
+from safetrain.resume.checkpointer import Checkpointer, Position
 from safetrain.state.variables import remember
 from safetrain.steps.base import as_floats
 from safetrain.steps.runner import Runner
 from safetrain.steps.runners import Runners
+from safetrain.tracing.planner import Decision
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Fit:
         self._prepare()
         self._train(position)
         if self.feed.step == 0:
-            warnings.warn("Your input ran out of data, so training stops here.", SafeTrainWarning, stacklevel=2)
+            warn("Your input ran out of data, so training stops here.")
             position.step, position.stopped = None, True
             return
         self._note_feeds()
@@ -118,7 +119,7 @@ class Fit:
         if position.stopped:
             return
         hooks, schedule = BatchHooks(self.callbacks, "train"), self.keeper.schedule
-        self.runner.watcher = hooks.watcher_name
+        self.runner.begin_pass(hooks.watcher_name)
         before = position.steps - self.feed.step
         total = self.feed.steps and before + self.feed.steps * (self.epochs.stop - position.epoch)
         for logs, stopping in run_blocks(
@@ -203,7 +204,7 @@ class Fit:
         self.keeper.load_variables()
         callback_state.restore(self.callbacks.callbacks, state["callbacks"])
         for runner, decision in zip(self._runners, state["plans"], strict=True):
-            runner.planner.pin(decision)
+            runner.planner.pin(Decision.from_stored(decision))
         for feed, place in zip(self._feeds, self._position.feeds, strict=True):
             feed.resume(**place)
         self.model.stop_training = self._position.stopped

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +11,14 @@ from safetrain import arguments
 from safetrain.data import nests
 from safetrain.data.sources import DEFAULT_BATCH_SIZE, Batching, data_of, stream_kind
 from safetrain.data.table import Table
-from safetrain.errors import SafeTrainWarning
+from safetrain.messages import warn
 from safetrain.steps.base import Logs
 
 
 def epoch_range(initial_epoch: Any, epochs: Any) -> range:
     last = arguments.count("epochs", epochs, least=0)
     if (most := keras.config.max_epochs()) and most < last:
-        warnings.warn(f"Limiting epochs to {most}", SafeTrainWarning, stacklevel=3)
+        warn(f"Limiting epochs to {most}")
         last = most
     return range(arguments.count("initial_epoch", initial_epoch, least=0), last)
 

@@ -2,17 +2,17 @@
 
 import signal
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from safetrain.distribute.workers import Workers
-from safetrain.errors import MemoryLimitError, SafeTrainWarning
+from safetrain.errors import MemoryLimitError
 from safetrain.leaks import Baseline
 from safetrain.loop.signals import Signals
 from safetrain.memory import MemoryGuard
+from safetrain.messages import warn
 from safetrain.state.variables import nbytes
 from safetrain.tracing.devices import has_gpu
 
@@ -55,11 +55,9 @@ class Stops:
         if left < (needed := (now - started) / (done - done_then) * (total - done)):
             self._next_forecast = float("inf")
             cause = self._baseline.likely_cause() or "To find the leak, run the script under `safetrain doctor`."
-            warnings.warn(
+            warn(
                 f"Memory is growing steadily, and will reach its limit in about {_roughly(left)}, while this fit needs "
-                f"about {_roughly(needed)} more. {cause} To finish anyway, see `safetrain run --restarts`.",
-                SafeTrainWarning,
-                stacklevel=2,
+                f"about {_roughly(needed)} more. {cause} To finish anyway, see `safetrain run --restarts`."
             )
 
 

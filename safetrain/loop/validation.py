@@ -1,6 +1,5 @@
 """A fit's validation."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from keras.callbacks import CallbackList
 
 from safetrain.data.feed import Feed
-from safetrain.errors import SafeTrainWarning
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.evaluate import evaluate
+from safetrain.messages import warn
 from safetrain.state.variables import remember, variables_of
 from safetrain.steps.base import Logs, Step
 from safetrain.steps.runner import Runner
@@ -52,6 +51,6 @@ class Validation:
             return None
         if self.feed.step == 0:
             message = "`validation_data` ran out, so this epoch isn't validated. Pass arrays or a tf.data.Dataset."
-            warnings.warn(message, SafeTrainWarning, stacklevel=2)
+            warn(message)
             return {}
         return logs

@@ -3,11 +3,10 @@
 import gc
 import os
 import time
-import warnings
 from collections.abc import Callable
 from types import TracebackType
 
-from safetrain.errors import MemoryLimitError, SafeTrainWarning
+from safetrain.errors import MemoryLimitError
 from safetrain.memory.growth import Growth
 from safetrain.memory.interrupter import Interrupter
 from safetrain.memory.limits import KillLimit, Limit, MachineLimit, StatedLimit
@@ -17,6 +16,7 @@ from safetrain.memory.supervision import Supervision, request_restart_if_memory_
 from safetrain.memory.tree import ProcessTree
 from safetrain.memory.usage import memory_usage, trim
 from safetrain.memory.watchdog import Watchdog
+from safetrain.messages import warn
 
 _SECONDS_BETWEEN_READINGS = 0.01
 _SECONDS_BETWEEN_RUNS = 10.0
@@ -167,12 +167,10 @@ class MemoryGuard:
         if cls._warned_of_full_machine or used < _NEARLY_FULL * (total := capacity()):
             return
         cls._warned_of_full_machine = True
-        warnings.warn(
+        warn(
             f"Before training starts, this process holds {format_size(used)} of the {format_size(total)} of RAM "
             'that it may use. If that is your data, leave it on disk as a memory map, np.load(path, mmap_mode="r"), '
-            "or store it as float32.",
-            SafeTrainWarning,
-            stacklevel=3,
+            "or store it as float32."
         )
 
 

@@ -1,6 +1,5 @@
 """The hard limit. It is kept from another process, since only that can act in the middle of a native call."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -9,12 +8,14 @@ import time
 
 import psutil
 
+from safetrain.children import python_command
 from safetrain.errors import SafeTrainError
 from safetrain.memory.growth import Growth
 from safetrain.memory.limits import Limit, MachineLimit, StatedLimit
 from safetrain.memory.sizes import GIB
 from safetrain.memory.supervision import request_restart
 from safetrain.memory.tree import ProcessTree, is_alive
+from safetrain.messages import tell
 
 _FASTEST_FILL = 32 * GIB  # bytes a second; with huge pages, one thread alone passes 10 GiB
 
@@ -45,11 +46,8 @@ class Watchdog:
     """A small process that kills this one and its descendants at `limit`, and ends when this one does."""
 
     def __init__(self, limit: int | None) -> None:
-        program = (
-            f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.keep_watch({os.getpid()}, {limit})"
-        )
         self._process = subprocess.Popen(
-            [sys.executable, "-c", program, *map(str, sys.path)],
+            python_command(__name__, f"keep_watch({os.getpid()}, {limit})"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # out of Ctrl-C's reach
@@ -83,11 +81,8 @@ def keep_watch(pid: int, limit: int | None) -> None:
             return
     monitor.tree.freeze()
     request_restart(f"its own guard killed it: {reason}")
-    with contextlib.suppress(OSError):
-        print(
-            f"safetrain: killing process {pid}: {reason}. {monitor.growth.describe()}\n"
-            "Raise the limit, or look for a leak with `safetrain doctor`.",
-            file=sys.stderr,
-            flush=True,
-        )
+    tell(
+        f"killing process {pid}: {reason}. {monitor.growth.describe()}\n"
+        "Raise the limit, or look for a leak with `safetrain doctor`."
+    )
     monitor.tree.kill()

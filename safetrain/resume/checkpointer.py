@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import random
-import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +14,9 @@ from typing import Any
 from safetrain._private import graphs
 from safetrain.data.feed import Feed
 from safetrain.distribute.workers import Workers
-from safetrain.errors import CheckpointError, SafeTrainWarning
+from safetrain.errors import CheckpointError
 from safetrain.memory import report_progress, request_restart
+from safetrain.messages import warn
 from safetrain.resume import callback_state, identity
 from safetrain.resume.schedule import Schedule
 from safetrain.state import checkpoints
@@ -193,12 +192,8 @@ class Checkpointer:
             )
 
 
-def tell(message: str) -> None:
-    print(f"safetrain: {message}", file=sys.stderr, flush=True)
-
-
 def _warn_inexact(reason: str) -> None:
-    warnings.warn(f"This fit can be resumed, but not exactly: {reason}.", SafeTrainWarning, stacklevel=3)
+    warn(f"This fit can be resumed, but not exactly: {reason}.")
 
 
 def _emergency_directory() -> Path:

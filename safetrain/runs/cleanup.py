@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from safetrain import activity, leaks
+from safetrain._private import counters
 from safetrain.errors import SafeTrainError, SafeTrainWarning
 from safetrain.memory import format_size, live_heap, memory_usage, trim
 from safetrain.memory.sizes import MIB
@@ -166,7 +167,7 @@ def _reset_default_graph() -> None:
 
     from safetrain._private import caches
 
-    graph, v1 = caches.global_graph(), tf.compat.v1
+    graph, v1 = counters.global_graph(), tf.compat.v1
     if graph is None or not graph.version:
         return
     if caches.inside_a_graph() or v1.get_default_session() is not None or tf.distribute.has_strategy():

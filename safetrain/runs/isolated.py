@@ -17,6 +17,7 @@ from safetrain import metal
 from safetrain.errors import MemoryLimitError
 from safetrain.memory.sizes import Size, parse_limit
 from safetrain.memory.supervision import Supervision, take_notes
+from safetrain.messages import tell
 from safetrain.runs.attempt import Attempt
 from safetrain.runs.child import RESULT_ADVICE, Outcome, Surroundings, describe
 from safetrain.runs.errors import ChildTraceback, TransferError
@@ -123,11 +124,9 @@ class _Call:
                     if not restarts.allowed or not (isinstance(error, MemoryLimitError) or notes["restart"]):
                         raise
                     if refusal := restarts.take(notes["progress"]):
-                        print(f"safetrain: {self._name} is not restarted. {refusal}", file=sys.stderr)
+                        tell(f"{self._name} is not restarted. {refusal}")
                         raise
-                    print(
-                        f"safetrain: {describe(error)} Restart {restarts.used} of {restarts.allowed}.", file=sys.stderr
-                    )
+                    tell(f"{describe(error)} Restart {restarts.used} of {restarts.allowed}.")
 
     def _prepare(self, notes_path: Path) -> tuple[Attempt, Surroundings]:
         directory, outer = os.getcwd(), Supervision.current()

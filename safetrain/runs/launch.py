@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import psutil
 
+from safetrain.children import python_command
 from safetrain.errors import MemoryLimitError
 from safetrain.memory import format_size
 from safetrain.memory.usage import usage_of
@@ -49,7 +50,6 @@ def _blocking_pair() -> tuple[socket.socket, socket.socket]:
 
 def _start(module: str, output: int) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Run a module's `main` with one end of a socket, and return the other. Ctrl-C reaches it only through us."""
-    program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {module}; {module}.main()"
     ours, theirs = _blocking_pair()
     options: dict[str, Any]
     if sys.platform == "win32":
@@ -58,7 +58,7 @@ def _start(module: str, output: int) -> tuple["subprocess.Popen[bytes]", socket.
     else:
         options = {"pass_fds": [theirs.fileno()], "start_new_session": True}
     with theirs:
-        command = [sys.executable, "-c", program, str(theirs.fileno())]
+        command = [*python_command(module, "main()"), str(theirs.fileno())]
         process = subprocess.Popen(
             command, bufsize=0, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options
         )

@@ -16,6 +16,7 @@ from safetrain.memory.room import oom_kills
 from safetrain.memory.supervision import Supervision, take_notes
 from safetrain.memory.tree import ProcessTree
 from safetrain.memory.watchdog import TreeMonitor
+from safetrain.messages import tell
 from safetrain.runs.restarts import Restarts
 
 _KILLED = 128 + 9
@@ -56,13 +57,13 @@ class Supervisor:
                 if code == 0 or reason is None:
                     return code
                 tree.kill()  # whatever the script left running would count against the next attempt
-                _say(f"the script ended early: {reason.rstrip('.')}.")
+                tell(f"the script ended early: {reason.rstrip('.')}.")
                 if self._restarts is None or self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
                     return code
                 if refusal := self._restarts.take(notes["progress"]):
-                    _say(refusal)
+                    tell(refusal)
                     return code
-                _say(f"restart {self._restarts.used} of {self._restarts.allowed}.")
+                tell(f"restart {self._restarts.used} of {self._restarts.allowed}.")
 
     def _attempt(self, supervision: Supervision) -> tuple[int, ProcessTree, str | None]:
         """Run the command once. Return its exit code, its tree, and why it was killed if that was for memory."""
@@ -121,8 +122,3 @@ def _end_with_parent() -> Callable[[], object] | None:
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a closed stderr is no reason to give up the job
-        print(f"safetrain: {text}", file=sys.stderr, flush=True)

@@ -5,12 +5,12 @@ import os
 import re
 import sys
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetrain.errors import CheckpointError, SafeTrainWarning
+from safetrain.errors import CheckpointError
+from safetrain.messages import warn
 from safetrain.state import archive
 from safetrain.state.archive import Archive, Damaged
 
@@ -54,7 +54,7 @@ class Store:
                 faults.append(f"{path} is damaged ({damage})")
                 continue
             if faults and needed:
-                warnings.warn(f"{'; '.join(faults)}. Falling back to {path.name}.", SafeTrainWarning, stacklevel=2)
+                warn(f"{'; '.join(faults)}. Falling back to {path.name}.")
             return found
         if faults and needed:
             raise CheckpointError(

@@ -117,10 +117,8 @@ def _held_by(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
     """Yield the models and optimizers among an owner's attributes, which its own `variables` may leave out."""
     if not isinstance(owner, (keras.Layer, tf.Module)):
         return
-    for attribute, value in vars(owner).items():
-        for number, item in enumerate(
-            nests.flatten(value)[0] if not attribute.startswith(("_self_", "_parent")) else ()
-        ):
+    for attribute, value in models.own_attributes(owner).items():
+        for number, item in enumerate(nests.flatten(value)[0]):
             if isinstance(item, (keras.Layer, keras.Optimizer, tf.Module)) and id(item) not in seen:
                 seen.add(id(item))
                 if isinstance(owner, tf.Module) or not isinstance(item, keras.Layer):  # a layer lists its sublayers

@@ -10,6 +10,7 @@ import tensorflow as tf
 from safetrain import metal
 from safetrain.data import nests
 from safetrain.data.layout import Layout
+from safetrain.data.rules import BatchRules
 from safetrain.distribute.replicas import Replicas
 from safetrain.distribute.workers import Workers
 from safetrain.tracing.options import Jit, Options
@@ -19,12 +20,23 @@ Logs = dict[str, Any]
 
 
 class Step(abc.ABC):
-    name: str
+    """The code that runs on one batch, and all that the loop needs to know about it.
+
+    Args:
+        replicas: The devices that share each batch, under a distribution strategy.
+    """
+
     is_function = False
-    resumable = False
+    traces_before_hooks = False
+    """Whether callbacks need what only a trace finds, such as the step's optimizer."""
+    follows_batch_hooks = False
+    """Whether a change that a batch hook makes to a Python value takes effect on the next step."""
     last_change = ""
     """What last made the traces stale, as the end of a sentence."""
-    replicas: Replicas | None = None
+
+    def __init__(self, name: str, options: Options, replicas: Replicas | None) -> None:
+        self.name, self.options, self.replicas = name, options, replicas
+        self.workers = replicas.workers if replicas else Workers()
 
     def __call__(self, batch: Any) -> Any:
         """Run the step on one batch, eagerly or in a trace."""
@@ -35,8 +47,9 @@ class Step(abc.ABC):
         return self.replicas.logs(self.body, batch, self.metrics)
 
     @property
-    def workers(self) -> Workers:
-        return self.replicas.workers if self.replicas else Workers()
+    def batch_rules(self) -> BatchRules:
+        sharing = self.replicas.sharing if self.replicas else None
+        return BatchRules(self.is_function, self.options.buckets, sharing, self.steps_per_execution)
 
     @abc.abstractmethod
     def body(self, batch: Any) -> Any:
@@ -60,6 +73,13 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def trace(self, layout: Layout, jit: Jit) -> Trace: ...
 
+    @abc.abstractmethod
+    def finalize(self) -> None:
+        """End a fit: have each optimizer that averages the weights write its averages to them."""
+
+    def check_ready(self, method: str) -> None:  # noqa: B027
+        """Raise ValueError if `method` can't use this step yet."""
+
     def leaf_names(self, layout: Layout) -> list[str]:
         return nests.leaf_names(layout.tree, "data")
 
@@ -75,20 +95,20 @@ class Step(abc.ABC):
     def steps_per_execution(self) -> int:
         return 1
 
-    def eager_reason(self, options: Options) -> str | None:
-        if options.run_eagerly:
+    def eager_reason(self) -> str | None:
+        if self.options.run_eagerly:
             return "run_eagerly=True"
         return "tf.config.run_functions_eagerly is on" if tf.config.functions_run_eagerly() else None
 
-    def jit(self, options: Options) -> tuple[Jit, str]:
+    def jit(self) -> tuple[Jit, str]:
         """Return how XLA is to be used, and the reason unless that is left to the rule."""
-        if options.jit is False:
+        if self.options.jit is False:
             return Jit.OFF, "jit=False"
         if self.replicas:
             return Jit.OFF, f"XLA can't compile a step of {type(self.replicas.strategy).__name__}"
         if metal.active():
             return Jit.OFF, "Metal has no XLA"
-        return (Jit.ON, "jit=True") if options.jit is True else (Jit.AUTO, "")
+        return (Jit.ON, "jit=True") if self.options.jit is True else (Jit.AUTO, "")
 
 
 def as_floats(logs: Any) -> Logs:

@@ -17,13 +17,12 @@ from safetrain.data.layout import Fixed, Form, Layout
 from safetrain.errors import RetraceError
 from safetrain.state.closures import PLAIN, ClosureScan
 from safetrain.steps.numbers import Numbers, repeats_a_list
-from safetrain.tracing.building import built_eagerly
 from safetrain.tracing.cache import TraceCache
 from safetrain.tracing.freezing import trace_twice
-from safetrain.tracing.inlining import inlined
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.planner import Planner
-from safetrain.tracing.programs import Program
+from safetrain.tracing.program_cache import ProgramCache
+from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace
 
@@ -33,6 +32,8 @@ _WAY_OUT = "remove `safetrain.step`, so that it runs eagerly"
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked arguments of `safetrain.step`, and the signature of its function."""
+
     signature: inspect.Signature
     specs: dict[str, Any]
     static: frozenset[str]
@@ -67,13 +68,17 @@ class _Surroundings:
 
 
 class Dispatcher:
-    """It is handed the function on each call, so that it holds no reference to a method's owner."""
+    """The traces of one `safetrain.step`, and the choice among them for each call.
+
+    It is handed the function on each call, so that it holds no reference to a method's owner.
+    """
 
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings
         self.traces = TraceCache(name, settings.max_traces, Signatures(batch_sizes=2))
-        self._planner = Planner(name, Options(settings.jit, False, settings.max_traces, None))
-        self._planner.jit = Jit.ON if settings.jit and not metal.active() else Jit.OFF
+        self._jit = jit = Jit.ON if settings.jit and not metal.active() else Jit.OFF
+        planner = Planner(name, Options(settings.jit, False, settings.max_traces, None), lambda: (jit, ""))
+        self._programs = ProgramCache(planner.admit)
         self._numbers = Numbers()
         self._surroundings: dict[_Surroundings, None] = {}
         self._latest: dict[tuple[Any, ...], _Surroundings] = {}
@@ -189,10 +194,8 @@ class Dispatcher:
             return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
 
         def make() -> Trace:
-            scanned = scan()
-            owners = () if tf.distribute.has_strategy() else scanned.owners.values()
-            with inlined(scanned.traced, compiled_too=self._planner.jit.forced), built_eagerly(owners):
-                return Trace(body, signature, self._planner.jit, differentiable=True)
+            with shadowed(scan(), self._jit, distributed=tf.distribute.has_strategy()):
+                return Trace(body, signature, self._jit, differentiable=True)
 
         trace = trace_twice(self._name, _WAY_OUT, make, scan)
         if counts and repeats_a_list(trace.function.graph):
@@ -202,13 +205,9 @@ class Dispatcher:
         return trace
 
     def _run(self, trace: Trace, chunk: Chunk) -> Sequence[Any]:
-        if self._planner.jit is Jit.ON:
-            key = (True, False, chunk.layout)
-            if key not in trace.programs and self._planner.admit(self.traces):
-                trace.programs[key] = Program(trace, chunk.layout, stacked=False, xla=True)
-            if key in trace.programs and (outputs := trace.programs[key](chunk)) is not None:
-                return outputs
-        return trace(chunk.tensors)
+        program = self._programs.get(trace, chunk, xla=self._jit is Jit.ON)
+        outputs = program(chunk) if program else None
+        return trace(chunk.tensors) if outputs is None else outputs
 
 
 def _leaf_names(layout: Layout) -> list[str]:

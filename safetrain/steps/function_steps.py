@@ -8,35 +8,42 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain._private import graphs
+from safetrain._private import graphs, models
 from safetrain.data import nests
 from safetrain.data.layout import Layout
+from safetrain.distribute.replicas import Replicas
 from safetrain.state.closures import ClosureScan
 from safetrain.state.variables import raw, variables_of
 from safetrain.steps.base import Logs, Step
 from safetrain.steps.function_logs import FunctionLogs
-from safetrain.tracing.building import built_eagerly
 from safetrain.tracing.freezing import explained, trace_twice
-from safetrain.tracing.inlining import inlined
 from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.trace import Trace
 
 _WAY_OUT = "pass run_eagerly=True to SafeTrainer, which is slower"
 
 
 class FunctionStep(Step):
-    """Calls and traces a function of one batch, and notices when what it reads from outside has changed."""
+    """The user's function of one batch. It is traced anew when a value that it reads from outside has changed."""
 
-    is_function = True
+    is_function = traces_before_hooks = follows_batch_hooks = True
 
-    def __init__(self, function: Callable[..., Any], name: str, roots: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        roots: Mapping[str, Any],
+        options: Options,
+        replicas: Replicas | None,
+    ) -> None:
+        super().__init__(name, options, replicas)
         if not callable(function):
             raise TypeError(
                 f"`{name}` must be a function of one batch, but is {function!r}. Pass it without calling it."
             )
         self._asks_for_xla = graphs.is_traced(function) and graphs.asks_for_xla(function)
         self.function = graphs.body_of(function) if graphs.is_traced(function) else function
-        self.name = name
         self._roots = {name: self.function, **roots}
         self._logs = FunctionLogs(name)
         self._accepted_counts: set[int] = set()
@@ -60,10 +67,8 @@ class FunctionStep(Step):
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         def make() -> Trace:
-            scan = self.scan()
-            owners = () if self.replicas else scan.owners.values()  # replicas build their own way
-            with inlined(scan.traced, compiled_too=jit.forced), built_eagerly(owners):
-                return Trace(self, layout, jit, resumable=self.resumable)
+            with shadowed(self.scan(), jit, distributed=self.replicas is not None):
+                return Trace(self, layout, jit, resumable=self.options.resumable)
 
         if self._checked:
             with explained(self.name, _WAY_OUT):
@@ -90,6 +95,11 @@ class FunctionStep(Step):
     def optimizers(self) -> Sequence[keras.Optimizer]:
         return self._optimizers
 
+    def finalize(self) -> None:
+        for optimizer in self._optimizers:
+            if optimizer.built:
+                optimizer.finalize_variable_values(models.optimized_variables(optimizer))
+
     def in_order(self, logs: Logs) -> Any:
         values = [logs[name] for name in sorted(logs, key=lambda name: (name != "loss", name))]
         return values[0] if len(values) == 1 else values
@@ -106,8 +116,8 @@ class FunctionStep(Step):
             name for child, root in zip(children, parameters, strict=False) for name in nests.leaf_names(child, root)
         ]
 
-    def jit(self, options: Options) -> tuple[Jit, str]:
-        jit, reason = super().jit(options)
+    def jit(self) -> tuple[Jit, str]:
+        jit, reason = super().jit()
         if jit is Jit.AUTO and self._asks_for_xla:
             return Jit.ON, "its tf.function has jit_compile=True"
         return jit, reason

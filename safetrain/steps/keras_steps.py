@@ -1,24 +1,28 @@
 """A Keras model's `train_step`, `test_step` or `predict_step` as a step."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import keras
 
 from safetrain._private import graphs, models
 from safetrain.data.layout import Layout
+from safetrain.distribute.replicas import Replicas
 from safetrain.state.closures import ClosureScan
 from safetrain.steps.base import Logs, Step
-from safetrain.tracing.building import built_eagerly
 from safetrain.tracing.devices import has_gpu
-from safetrain.tracing.inlining import inlined, traced_method
+from safetrain.tracing.inlining import traced_method
 from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.trace import Trace
 
 
 class KerasStep(Step):
-    def __init__(self, model: keras.Model, name: Literal["train_step", "test_step", "predict_step"]) -> None:
-        self._model, self.name = model, name
+    """One of a compiled Keras model's own step methods."""
+
+    def __init__(self, model: keras.Model, name: str, options: Options, replicas: Replicas | None) -> None:
+        super().__init__(name, options, replicas)
+        self._model = model
         self._trainable: list[bool] = []
 
     def body(self, batch: Any) -> Any:
@@ -27,16 +31,24 @@ class KerasStep(Step):
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         own = traced_method(self._model, self.name)
         scan = ClosureScan({"model": self._model, "step": getattr(self._model, self.name)})
-        with inlined([*scan.traced, *([own] if own else [])], compiled_too=jit.forced, always=own):
-            if self.replicas is None:
-                with built_eagerly(scan.owners.values()):
-                    return Trace(self, layout, jit, resumable=self.resumable)
-            made = self.replicas.variables_made
-            trace = Trace(self, layout, jit, resumable=self.resumable)
+        with shadowed(scan, jit, distributed=self.replicas is not None, own_function=own):
+            made = self.replicas and self.replicas.variables_made
+            trace = Trace(self, layout, jit, resumable=self.options.resumable)
             # As tf.function does, leave out whatever ran only to build the model.
-            if self.replicas.variables_made != made:
-                trace = Trace(self, layout, jit, resumable=self.resumable)
+            if self.replicas and self.replicas.variables_made != made:
+                trace = Trace(self, layout, jit, resumable=self.options.resumable)
             return trace
+
+    def check_ready(self, method: str) -> None:
+        if self.name != "predict_step" and not self._model.compiled:
+            raise ValueError(
+                f"You must call `compile()` before {method}: the model has no optimizer or loss yet. "
+                'Use model.compile("adam", loss), or pass a `train_step` to SafeTrainer.'
+            )
+
+    def finalize(self) -> None:
+        for optimizer in self.optimizers():
+            optimizer.finalize_variable_values(self._model.trainable_weights)
 
     def version(self, *, mid_run: bool) -> Any:
         model = self._model
@@ -67,13 +79,11 @@ class KerasStep(Step):
     def steps_per_execution(self) -> int:
         return int(self._model.steps_per_execution)
 
-    def eager_reason(self, options: Options) -> str | None:
-        return (
-            "the model was compiled with run_eagerly=True" if self._model.run_eagerly else super().eager_reason(options)
-        )
+    def eager_reason(self) -> str | None:
+        return "the model was compiled with run_eagerly=True" if self._model.run_eagerly else super().eager_reason()
 
-    def jit(self, options: Options) -> tuple[Jit, str]:
-        jit, reason = super().jit(options)
+    def jit(self) -> tuple[Jit, str]:
+        jit, reason = super().jit()
         if jit is Jit.OFF:
             return jit, reason
         if self._model.jit_compile:

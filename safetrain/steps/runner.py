@@ -14,9 +14,10 @@ from safetrain.data.layout import STACK_BATCHES, Layout
 from safetrain.errors import RetraceError
 from safetrain.steps.base import Step
 from safetrain.tracing.cache import TraceCache
-from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.options import Jit
 from safetrain.tracing.planner import Planner
 from safetrain.tracing.plans import Plan
+from safetrain.tracing.program_cache import ProgramCache
 from safetrain.tracing.programs import Program, can_fuse
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace
@@ -34,20 +35,23 @@ _COMPILE_ERRORS = (
 
 
 class Runner:
-    """Owns a step's traces and programs. To `collect` is to want every step's outputs, not only the last's."""
+    """What runs one step: it owns the step's traces, the programs built on them, and the choice between them.
 
-    def __init__(self, step: Step, options: Options, *, collect: bool = False) -> None:
+    Args:
+        collect: Whether every step's outputs are wanted, as for predictions, and not only a block's last.
+    """
+
+    def __init__(self, step: Step, *, collect: bool = False) -> None:
+        options = step.options
         self.step, self._options, self._collect = step, options, collect
-        step.resumable = options.resumable
-        self.planner = Planner(step.name, options)
+        self.planner = Planner(step.name, options, step.jit)
+        self._programs = ProgramCache(self.planner.admit, collect=collect)
         signatures = Signatures(max(2, options.max_traces // 2), bucketed=bool(options.buckets))
         self.traces = TraceCache(step.name, options.max_traces, signatures)
         self.eager_reason: str | None = None
-        self.watcher: str | None = None
-        """The name of a callback that has blocks cut short, for the plan to mention."""
+        self._watcher: str | None = None
         self._settings: Any = None
         self._version: Any = None
-        self._jit_reason = ""
         self._capacity = self._pace = 1
         self._stale_after_hooks = 0
 
@@ -62,7 +66,7 @@ class Runner:
             self.traces.signatures.relax(layout)
         traced = self.traces.count
         main, *_ = [self._trace(layout) for layout in layouts]
-        self.planner.decide(self._jit_reason, main, layouts[0], steps)
+        self.planner.decide(main, layouts[0], steps)
         self._capacity = layouts[0].capacity if can_fuse(main, self._collect) else 1
         self._note_built_layers(traced)
 
@@ -77,6 +81,10 @@ class Runner:
         self._note_built_layers(traced)
         return next(self._run_traced(trace, chunk, self.planner.jit.forced))[0]
 
+    def begin_pass(self, watcher: str | None) -> None:
+        """Start on an epoch's blocks. `watcher` names the callback that has them cut short, for the plan to mention."""
+        self._watcher = watcher
+
     def refresh(self) -> None:
         """Drop the traces if a callback has made them stale. The plan stays."""
         self._drop_if_stale(mid_run=True)
@@ -84,7 +92,9 @@ class Runner:
 
     def refresh_after_hook(self) -> None:
         """The same between steps, where a value that a batch hook keeps changing would mean a trace for each."""
-        if self.eager_reason or not self.step.is_function or self.step.version(mid_run=True) == self._version:
+        if self.eager_reason or not self.step.follows_batch_hooks:
+            return
+        if self.step.version(mid_run=True) == self._version:
             return
         self._stale_after_hooks += 1
         if self._stale_after_hooks >= self._options.max_traces:
@@ -99,7 +109,7 @@ class Runner:
             return Plan("eager", self.eager_reason)
         if not self.planner.decision.reason:
             return None
-        watcher = self.watcher
+        watcher = self._watcher
         most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
         return Plan("xla" if self.planner.decision.xla else "graph", self.planner.decision.reason, most, watcher)
 
@@ -124,7 +134,7 @@ class Runner:
             trace = self._trace(chunk.layout)
             yield from self._run_traced(trace, chunk, self.planner.wants_xla(trace, chunk.layout))
             self.planner.count(chunk.steps)
-        # It grows by steps, as a GPU returns before its work is done.
+        # The pace rises at most 16-fold a block, since a GPU returns before its work is done and so looks fast.
         fitting = int(_BLOCK_SECONDS * chunk.steps / max(time.perf_counter() - started, 1e-9))
         self._pace = max(1, min(fitting, 16 * self._pace, STACK_BATCHES))
 
@@ -138,15 +148,15 @@ class Runner:
 
     def _drop_if_stale(self, *, mid_run: bool) -> None:
         # Summaries go to the writer that was the default when the step was traced.
-        settings = self.step.eager_reason(self._options), graphs.default_summary_writer()
+        settings = self.step.eager_reason(), graphs.default_summary_writer()
         version = self.step.version(mid_run=mid_run)
         if (settings, version) != (self._settings, self._version):
             self.traces.clear()
             self.planner.forget()
             self._settings, self._version, self.eager_reason = settings, version, settings[0]
-            self.planner.jit, self._jit_reason = self.step.jit(self._options)
 
     def _begin_run(self, layout: Layout, *, is_long: bool) -> None:
+        """Choose whether this run gets traces for its exact shapes, or shares the open ones of earlier runs."""
         # A new shape is more often a mistake than a varying length, and only an exact trace lets Keras name it.
         is_early = self.traces.count < self._options.max_traces // 2
         self.traces.begin_run(afresh=is_long or (is_early and self.traces.signatures.has_new_inner_shape(layout)))
@@ -166,7 +176,7 @@ class Runner:
             for index in range(chunk.start, chunk.stop):
                 yield from self._run_traced(trace, Chunk(chunk.layout, chunk.batch(index)), xla)
             return
-        program = self._program(trace, chunk, xla)
+        program = self._programs.get(trace, chunk, xla=xla)
         if program is None:
             yield trace.pack(trace(chunk.tensors)), None
             return
@@ -179,25 +189,12 @@ class Runner:
         if rest is not None:
             yield from self._run_traced(trace, rest, xla and self.planner.wants_xla(trace, rest.layout))
 
-    def _program(self, trace: Trace, chunk: Chunk, xla: bool) -> Program | None:
-        """Return the program for a chunk, or None if the trace itself will do."""
-        key = (True, chunk.stacked, chunk.layout)
-        if not (xla and (key in trace.programs or self.planner.admit(self.traces))):
-            if not chunk.stacked:
-                return None
-            key = (False, True, trace.layout)
-        if key not in trace.programs:
-            trace.programs[key] = Program(trace, chunk.layout, stacked=chunk.stacked, xla=key[0], collect=self._collect)
-        return trace.programs[key]
-
     def _first_call(self, trace: Trace, program: Program, block: Chunk) -> list[Any] | None:
         """Call a program that XLA has yet to compile. If that fails, nothing has run, so nothing has changed."""
         with contextlib.suppress(*_COMPILE_ERRORS):
             return program(block)
         # Some gradients of loops compile only when traced for XLA, a form that is slower on the plain graph.
-        for_xla = self.step.trace(trace.layout, Jit.ON)
-        program = Program(for_xla, block.layout, stacked=block.stacked, xla=True, collect=self._collect)
-        trace.programs[True, block.stacked, block.layout] = program
+        program = self._programs.compile_from(self.step.trace(trace.layout, Jit.ON), trace, block)
         try:
             return program(block)
         except _COMPILE_ERRORS as error:

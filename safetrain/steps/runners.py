@@ -36,27 +36,10 @@ class Runners:
         _check_model(model, has_function=train_step is not None or eval_step is not None)
         self.model, self.track = model, check_track(track)
         self._scope = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
-        self._replicas: Replicas | None = None
-        self._placed_for: object = None
         self._options = options
-        named = {} if model is None else {"model": model}
-        functions = {"train_step": train_step, "eval_step": eval_step}
-        own = {
-            name: FunctionStep(fn, name, {**named, **self.track}) for name, fn in functions.items() if fn is not None
-        }
-        self._roots = {**named, **{name: step.function for name, step in own.items()}}
-
-        def keras_step(name: Any) -> Step | None:
-            return KerasStep(model, name) if hasattr(model, name) and isinstance(model, keras.Layer) else None
-
-        train = own.get("train_step") or keras_step("train_step")
-        test = own.get("eval_step") or (None if train_step else keras_step("test_step"))
-        predict = keras_step("predict_step")
-        self._train = Runner(train, options) if train else None
-        self._test = Runner(test, options) if test else None
-        self._predict = Runner(predict, options, collect=True) if predict else None
-        if isinstance(train, KerasStep):  # an overridden step may use optimizers and variables of its own
-            self._roots["model.train_step"] = model.train_step
+        self._functions = {"train_step": train_step, "eval_step": eval_step}
+        self._placed_for: object = None
+        self._make_runners(None)
 
     @property
     def trace_count(self) -> int:
@@ -67,16 +50,16 @@ class Runners:
         return self._train.plan() if self._train else None
 
     def train(self, method: str) -> Runner:
-        return self._ready(self._train, method, "a compiled model or a `train_step`")
+        return self._ready(lambda: self._train, method, "a compiled model or a `train_step`")
 
     def test(self, method: str) -> Runner:
         fix = "an `eval_step`: a function like `train_step` that returns its logs and changes no weights"
-        return self._ready(self._test, method, fix)
+        return self._ready(lambda: self._test, method, fix)
 
     def predict(self, method: str) -> Runner:
         if self._predict is None:
             raise ValueError(f"`{method}` needs a Keras model. Pass it first: SafeTrainer(model, train_step=...).")
-        self._place(self._predict)
+        self._place()
         return self._predict
 
     def read_by_step(self) -> ClosureScan:
@@ -87,7 +70,7 @@ class Runners:
     def tracked(self) -> Tracked:
         runners = [runner for runner in (self._train, self._test) if runner]
         captured = [variable for runner in runners for trace in runner.traces for variable in trace.variables]
-        if self._options.resumable and self._train and self._train.step.eager_reason(self._options):
+        if self._options.resumable and self._train and self._train.step.eager_reason():
             captured = [global_seed_state()]  # no trace shows whether the step draws from it
         return Tracked.of(
             self._roots,
@@ -103,26 +86,45 @@ class Runners:
                 runner.close()
         collect_dropped_traces()
 
-    def _ready(self, runner: Runner | None, method: str, lacking: str) -> Runner:
-        if runner is None:
+    def _ready(self, find: Callable[[], Runner | None], method: str, lacking: str) -> Runner:
+        if (runner := find()) is None:
             raise ValueError(f"{method} needs {lacking}. Pass it to SafeTrainer.")
-        if not runner.step.is_function and not self.model.compiled:
-            raise ValueError(
-                f"You must call `compile()` before {method}: the model has no optimizer or loss yet. "
-                'Use model.compile("adam", loss), or pass a `train_step` to SafeTrainer.'
-            )
-        self._place(runner)
-        return runner
+        runner.step.check_ready(method)
+        self._place()
+        return find() or runner
 
-    def _place(self, runner: Runner) -> None:
-        """Put a step under the strategy of its variables. Finding that takes too long to do for every batch."""
+    def _place(self) -> None:
+        """Put the steps under the strategy of their variables. Finding that takes too long to do for every batch."""
         key = tf.distribute.get_strategy(), models.compilation(self.model)
         if key != self._placed_for:
             strategy = find_strategy(self.model, self.tracked(), self._scope)
-            if strategy is not (self._replicas and self._replicas.strategy):
-                self._replicas = strategy and Replicas(strategy)
+            if strategy is not self._strategy:
+                self._make_runners(strategy)
             self._placed_for = key
-        runner.step.replicas = self._replicas
+
+    def _make_runners(self, strategy: tf.distribute.Strategy | None) -> None:
+        model, options, replicas = self.model, self._options, strategy and Replicas(strategy)
+        named = {} if model is None else {"model": model}
+        own = {
+            name: FunctionStep(function, name, {**named, **self.track}, options, replicas)
+            for name, function in self._functions.items()
+            if function is not None
+        }
+
+        def keras_step(name: str) -> Step | None:
+            has_it = hasattr(model, name) and isinstance(model, keras.Layer)
+            return KerasStep(model, name, options, replicas) if has_it else None
+
+        train = own.get("train_step") or keras_step("train_step")
+        test = own.get("eval_step") or (None if "train_step" in own else keras_step("test_step"))
+        predict = keras_step("predict_step")
+        self._strategy = strategy
+        self._train = Runner(train) if train else None
+        self._test = Runner(test) if test else None
+        self._predict = Runner(predict, collect=True) if predict else None
+        self._roots = {**named, **{name: step.function for name, step in own.items()}}
+        if isinstance(train, KerasStep):  # an overridden step may use optimizers and variables of its own
+            self._roots["model.train_step"] = model.train_step
 
 
 def _check_model(model: Any, *, has_function: bool) -> None:

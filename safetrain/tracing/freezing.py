@@ -18,7 +18,6 @@ from safetrain.tracing.trace import Trace
 _HOLD_IN_A_VARIABLE = "Hold it in a tf.Variable and update it with assign_add"
 _DRAW_IN_THE_GRAPH = "Draw with keras.random or a tf.random.Generator"
 _CREATE_OUTSIDE = "Create its layers, metrics and variables outside the step"
-_NEEDS_A_VALUE = re.compile(r"SymbolicTensor|[sS]ymbolic|eager execution|Graph execution")
 
 
 def trace_twice(name: str, way_out: str, make: Callable[[], Trace], scan: Callable[[], ClosureScan]) -> Trace:
@@ -69,9 +68,9 @@ def explained(name: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
-        if "singleton tf.Variables" in str(error):
+        if graphs.made_variables_again(error):
             raise TraceError(f"`{name}` makes new variables on every call. {_CREATE_OUTSIDE}; or {way_out}.") from error
-        if not _NEEDS_A_VALUE.search(str(error)):
+        if not graphs.wanted_a_value(error):
             raise
         raise TraceError(
             f"`{name}` needs a tensor's value while it is traced, as .numpy(), float(), a format string or a NumPy "
@@ -88,14 +87,11 @@ def _states(scan: ClosureScan) -> dict[str, bytes]:
 def _constants(graph: tf.Graph) -> collections.Counter[tuple[str, str, int]]:
     """Count a graph's ops with their numbers. Text is left out, as it holds generated names."""
     found: collections.Counter[tuple[str, str, int]] = collections.Counter()
-    for op in graph.get_operations():
+    for op in graphs.all_ops(graph, graphs.is_control_flow):
         attributes = op.node_def.attr
         if op.type == "Const":
             value = (
                 b"" if op.outputs[0].dtype == tf.string else attributes["value"].SerializeToString(deterministic=True)
             )
             found[re.sub(r"_\d+", "", op.name), op.type, hash(value)] += 1
-        elif op.type.endswith(("While", "If")):
-            for inner in graphs.inner_graphs(op):
-                found += _constants(inner)
     return found

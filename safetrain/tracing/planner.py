@@ -1,20 +1,20 @@
 """Chooses between the graph and XLA for each batch of a step, and keeps the programs within their budgets."""
 
-import warnings
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from safetrain.data.layout import Layout
-from safetrain.errors import SafeTrainWarning
+from safetrain.messages import warn
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.plans import Budget, obstacle_to_xla
 from safetrain.tracing.trace import Trace, is_static
 
 
-@dataclass
+@dataclass(frozen=True)
 class Decision:
-    """All that a resumed run needs to choose as the first one did."""
+    """A run's choice between the graph and XLA: all that a resumed run needs to choose as the first one did."""
 
     xla: bool = False
     reason: str = ""
@@ -23,45 +23,65 @@ class Decision:
     countdown: int | None = None
     """A run of unknown length is compiled after this many more steps, having shown itself to be long."""
 
+    def to_stored(self) -> dict[str, Any]:
+        """Return the form that checkpoints hold. Its keys never change."""
+        return {"xla": self.xla, "reason": self.reason, "rows": self.rows, "countdown": self.countdown}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Decision":
+        return cls(xla=stored["xla"], reason=stored["reason"], rows=stored["rows"], countdown=stored["countdown"])
+
 
 class Planner:
-    def __init__(self, name: str, options: Options) -> None:
-        self._name, self._options = name, options
-        self.jit, self.decision = Jit.OFF, Decision()
+    """The keeper of one step's `Decision`, which it makes at the start of a run and revises if XLA can't serve.
+
+    Args:
+        ask_jit: Returns how the step may use XLA, and why. It is asked again after `forget`.
+    """
+
+    def __init__(self, name: str, options: Options, ask_jit: Callable[[], tuple[Jit, str]]) -> None:
+        self._name, self._options, self._ask_jit = name, options, ask_jit
+        self._answer: tuple[Jit, str] | None = None
+        self.decision = Decision()
         self._steps_planned = 0
         self._pinned = self._said_shapes_ran_out = False
 
-    def decide(self, reason: str, trace: Trace, layout: Layout, steps: int | None) -> None:
+    @property
+    def jit(self) -> Jit:
+        return self._jit_and_reason()[0]
+
+    def decide(self, trace: Trace, layout: Layout, steps: int | None) -> None:
         """Plan a run of `steps` steps like `layout`. Earlier runs count too, since the program will be kept."""
         self._pinned = False
         self._steps_planned += steps or 0
-        self.decision = Decision(self.jit.forced, reason, layout.rows)
+        self.decision = Decision(self.jit.forced, self._jit_and_reason()[1], layout.rows)
         if self.jit is not Jit.AUTO:
             return
         to_repay = trace.verdict.steps_to_repay * len(self._options.buckets or [None])
         if obstacle := obstacle_to_xla(trace):
-            self.decision.reason = obstacle
+            self.give_up(obstacle)
         elif self._steps_planned >= to_repay:
             self._choose_xla()
         elif steps is None:
-            self.decision.reason = "the run hasn't yet proved long enough to repay compiling"
-            self.decision.countdown = to_repay - self._steps_planned
+            reason = "the run hasn't yet proved long enough to repay compiling"
+            self.decision = Decision(False, reason, layout.rows, to_repay - self._steps_planned)
         else:
-            self.decision.reason = f"a run of {steps:,} steps is too short to repay compiling"
+            self.give_up(f"a run of {steps:,} steps is too short to repay compiling")
 
-    def pin(self, decision: dict[str, Any]) -> None:
+    def pin(self, decision: Decision) -> None:
         """Adopt a checkpoint's decision, unless the user now forces one."""
         if self.jit is Jit.AUTO:
-            self.decision, self._pinned = Decision(**decision), True
+            self.decision, self._pinned = decision, True
 
     def forget(self) -> None:
-        self._steps_planned = 0
+        """The traces have been dropped, so earlier runs no longer count. The present run keeps its decision."""
+        self._steps_planned, self._answer = 0, None
 
     def count(self, steps: int) -> None:
         if self.decision.countdown is not None:
             self._steps_planned += steps
-            self.decision.countdown -= steps
-            if self.decision.countdown <= 0:
+            self.decision = dataclasses.replace(self.decision, countdown=(left := self.decision.countdown - steps))
+            if left <= 0:
                 self._choose_xla()
 
     def give_up(self, reason: str) -> None:
@@ -74,10 +94,10 @@ class Planner:
             self.give_up(obstacle_to_xla(trace) or "")
         return self.decision.xla and layout.rows == self.decision.rows and obstacle_to_xla(trace) is None
 
-    def admit(self, traces: Iterable[Trace]) -> bool:
-        """Tell whether one more XLA program fits in the budgets, and say so once when it doesn't."""
+    def admit(self, kept: int) -> bool:
+        """Tell whether an XLA program beyond those `kept` fits in the budgets, and say so once when it doesn't."""
         most = self._options.max_traces
-        if sum(xla for trace in traces for xla, *_ in trace.programs) >= most:
+        if kept >= most:
             if not self._said_shapes_ran_out:
                 self._said_shapes_ran_out = True
                 _warn(f"`{self._name}` has been compiled for {most} shapes (`max_traces`)", "pad to a few lengths")
@@ -93,6 +113,10 @@ class Planner:
         Budget.spent += 1
         return True
 
+    def _jit_and_reason(self) -> tuple[Jit, str]:
+        self._answer = self._answer or self._ask_jit()
+        return self._answer
+
     def _choose_xla(self) -> None:
         self.decision = Decision(
             True,
@@ -102,8 +126,4 @@ class Planner:
 
 
 def _warn(what: str, cure: str) -> None:
-    warnings.warn(
-        f"{what}, and XLA never frees a program, so new ones run on the plain graph. To keep XLA's speed, {cure}.",
-        SafeTrainWarning,
-        stacklevel=2,
-    )
+    warn(f"{what}, and XLA never frees a program, so new ones run on the plain graph. To keep XLA's speed, {cure}.")

@@ -1,5 +1,6 @@
 """A trace wrapped to run a block of steps in one call."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,9 +29,11 @@ class Program:
         self._count = len(trace.output_specs)
         stack_size = min(self.most_steps, layout.capacity) if collect else None
 
+        step: Any = weakref.proxy(trace)  # TensorFlow keeps this closure, and a program must not keep its trace
+
         def block(bounds: tf.Tensor, *tensors: Any) -> list[Any]:
             saved = [(variable, tf.identity(variable)) for variable in undone]
-            outputs = _loop(trace, bounds, tensors, xla, stack_size) if stacked else trace(tensors)
+            outputs = _loop(step, bounds, tensors, xla, stack_size) if stacked else step(tensors)
             for variable, value in saved:
                 variable.assign(tf.where(outputs[-1], variable, value), read_value=False)
             return outputs

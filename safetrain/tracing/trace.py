@@ -51,8 +51,6 @@ class Trace:
         self.guarded = False
         self._tree: nests.Tree = None
         self._is_tensor: list[bool] = []
-        self.programs: dict[Any, Any] = {}
-        """What has been built on this trace, and goes with it."""
 
         gradients: list[str] = []
         this = weakref.proxy(self)  # TensorFlow may keep the traced closure
@@ -127,9 +125,6 @@ def _output(leaf: Any) -> Any:
 
 def _custom_gradients(graph: tf.Graph) -> Iterator[str]:
     """Yield a graph's registry entries, but not those of a `tf.function` that it calls, which others may share."""
-    for op in graph.get_operations():
+    for op in graphs.all_ops(graph, graphs.is_control_flow):
         if op.type == "IdentityN" and (name := graphs.custom_gradient_name(op)):
             yield name
-        elif op.type.endswith(("While", "If")):
-            for inner in graphs.inner_graphs(op):
-                yield from _custom_gradients(inner)

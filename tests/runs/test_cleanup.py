@@ -140,7 +140,7 @@ def test_settings_and_random_streams_are_kept_where_clear_session_loses_them():
 
 def test_the_default_graph_is_replaced_with_its_seed_unless_something_open_needs_it():
     use_default_graph(X)
-    graph = caches.global_graph()
+    graph = counters.global_graph()
     graph.seed = 5
     with tf.distribute.OneDeviceStrategy("CPU:0").scope():
         cleanup_module._reset_default_graph()
@@ -148,7 +148,7 @@ def test_the_default_graph_is_replaced_with_its_seed_unless_something_open_needs
         cleanup_module._reset_default_graph()
     assert tf.compat.v1.get_default_graph() is graph
     cleanup_module._reset_default_graph()
-    assert (caches.global_graph().get_operations(), caches.global_graph().seed) == ([], 5)
+    assert (counters.global_graph().get_operations(), counters.global_graph().seed) == ([], 5)
     tf.compat.v1.reset_default_graph()
 
 

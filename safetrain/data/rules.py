@@ -1,0 +1,53 @@
+"""What a step asks of its batches, so that the loop needn't ask what kind of step it runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from safetrain.data.batches import Batch
+from safetrain.data.buckets import Padder
+from safetrain.data.chunks import Chunk
+from safetrain.data.shares import Sharing
+from safetrain.data.sources import Batching, data_of
+
+
+@dataclass(frozen=True)
+class BatchRules:
+    """How the user's data becomes one step's batches."""
+
+    for_function: bool
+    """A step function takes batches of any structure, with NumPy floats as `floatx`; Keras takes (x, y, weights)."""
+    buckets: list[int] | None
+    sharing: Sharing | None
+    steps_per_execution: int
+
+    def data(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Return arrays as a checked `Table`, and anything that is already batched as it is."""
+        return data_of(x, y, sample_weight, for_function=self.for_function)
+
+    def validation_data(self, given: Any) -> Any:
+        """The same for `validation_data`, which holds all its parts in one argument."""
+        is_one_batch_nest = self.for_function and isinstance(given, tuple) and len(given) > 3
+        parts = (given,) if is_one_batch_nest else keras.utils.unpack_x_y_sample_weight(given)
+        try:
+            return self.data(*parts)
+        except ValueError as error:
+            raise ValueError(f"In `validation_data`: {error}") from None
+
+    def batching(self, batch_size: int | None, steps: int | None, **for_training: Any) -> Batching:
+        return Batching(batch_size, steps, **vars(self), **for_training)
+
+    def pack(self, x: Any, y: Any, sample_weight: Any) -> Any:
+        """Return the arguments of a `*_on_batch` method as the batch that the step takes."""
+        if not self.for_function:
+            return x, y, sample_weight
+        return x if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+
+    def chunk(self, nest: Any, padder: Padder | None) -> Chunk:
+        """Return one batch as a chunk: checked, padded, and cut to this worker's share."""
+        batch = Batch.of(nest, cast=self.for_function, sequence=list)
+        if not self.for_function:
+            batch.check_rows()
+        chunk = (padder(batch) if padder else batch).alone()
+        return self.sharing.chunk(chunk) if self.sharing else chunk
