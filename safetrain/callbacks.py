@@ -4,6 +4,7 @@ from typing import Any
 
 from safetrain import leaks, metal
 from safetrain.memory import MemoryGuard, Size
+from safetrain.memory.guard import check_with_cause
 
 metal.refuse_broken_install()
 
@@ -24,17 +25,17 @@ class MemoryGuardCallback(keras.callbacks.Callback):
 
     def __init__(self, limit: Size | None = "auto") -> None:
         super().__init__()
-        self._guard = MemoryGuard(limit)._explain_with(leaks.likely_cause)
+        self._guard = MemoryGuard(limit)
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         metal.check_once()
         self._guard.require(0, "training")
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        self._guard.check()
+        check_with_cause(self._guard, leaks.likely_cause)
 
     def on_test_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        self._guard.check()
+        check_with_cause(self._guard, leaks.likely_cause)
 
     def on_predict_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        self._guard.check()
+        check_with_cause(self._guard, leaks.likely_cause)

@@ -1,7 +1,6 @@
 """SafeTrainer: arguments in, History out."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -10,27 +9,23 @@ import keras
 
 from safetrain import activity, arguments, metal
 from safetrain.data import nests
-from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder, check_buckets
-from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
 from safetrain.data.layout import Layout
-from safetrain.data.sources import Batching, data_of, is_shuffled_here, open_feed
+from safetrain.data.sources import open_feed
 from safetrain.data.weights import ClassWeights
 from safetrain.loop import fit_arguments
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.callback_list import callback_list
 from safetrain.loop.callback_model import host_of
 from safetrain.loop.evaluate import evaluate
-from safetrain.loop.fit import Fit
+from safetrain.loop.fit_arguments import FitArguments, HeldOut
+from safetrain.loop.fit_setup import open_fit
 from safetrain.loop.predict import as_result, predict
-from safetrain.loop.signals import Signals
-from safetrain.loop.stops import Stops, require_room
-from safetrain.loop.validation import Validation
 from safetrain.memory import MemoryGuard, Size
 from safetrain.messages import warn
-from safetrain.resume.checkpointer import Checkpointer, CheckpointOptions
 from safetrain.resume.schedule import Schedule
+from safetrain.resume.series import CheckpointOptions, Series
 from safetrain.state.checkpoints import check_objects
 from safetrain.state.snapshots import Snapshot, Snapshots
 from safetrain.state.store import writable_directory
@@ -86,23 +81,23 @@ class SafeTrainer:
             raise ValueError(f'`jit` must be "auto", True or False, but is {jit!r}.')
         if jit is True and run_eagerly:
             raise ValueError("`jit=True` compiles the step and `run_eagerly=True` doesn't even trace it. Drop one.")
-        self._buckets = None if buckets is None else check_buckets(buckets)
+        lengths = None if buckets is None else check_buckets(buckets)
         options = Options(
-            jit, bool(run_eagerly), arguments.count("max_traces", max_traces), self._buckets, checkpoint_dir is not None
+            jit, bool(run_eagerly), arguments.count("max_traces", max_traces), lengths, checkpoint_dir is not None
         )
         self._runners = Runners(model, train_step, eval_step, track, options)
         self._seed = None if seed is None else arguments.shuffle_seed(seed)
         self._guard = MemoryGuard(memory_limit)
         schedule = Schedule.parse(checkpoint_every)
         directory = None if checkpoint_dir is None else writable_directory("checkpoint_dir", checkpoint_dir)
-        self._keeping = CheckpointOptions(directory, schedule, bool(resume))
+        self._checkpoints = CheckpointOptions(directory, schedule, bool(resume))
         if directory:
             check_objects(self._runners.track)
         elif not schedule.due_after_epoch:
             message = f"checkpoint_every={checkpoint_every!r} saves nothing without a `checkpoint_dir`. Pass one."
             warn(message)
         self._snapshots = Snapshots()
-        self._padder = Padder(self._buckets) if self._buckets else None
+        self._padder = Padder(lengths) if lengths else None
         self._fits_done = 0
         metal.check_once()
 
@@ -146,51 +141,32 @@ class SafeTrainer:
             MemoryLimitError: At the memory limit, after saving a checkpoint.
             CheckpointError: If `checkpoint_dir` holds another run's checkpoint.
         """
-        runners, runner, host = self._runners, self._runners.train("`fit`"), host_of(self.model)
-        span, workers = fit_arguments.epoch_range(initial_epoch, epochs), runner.step.workers
+        runner = self._runners.train("`fit`")
+        rules, span = runner.step.batch_rules, fit_arguments.epoch_range(initial_epoch, epochs)
         frequency = fit_arguments.validation_frequency(validation_freq)
-        data = data_of(x, y, sample_weight, for_function=runner.step.is_function)
-        how = dataclasses.replace(
-            self._batching(runner, batch_size, arguments.step_cap("steps_per_epoch", steps_per_epoch)),
+        data, held_out = rules.data(x, y, sample_weight), None
+        how = rules.batching(
+            arguments.optional_count("batch_size", batch_size),
+            arguments.step_cap("steps_per_epoch", steps_per_epoch),
             training=True,
             shuffle=arguments.shuffle(shuffle),
             drop_remainder=bool(drop_remainder),
             class_weight=class_weight,
         )
-        tester = runners.test("Validation") if validation_data is not None or validation_split else None
-        if tester and validation_data is not None:
-            held_out, first_row = fit_arguments.held_out(validation_data, for_function=tester.step.is_function), 0
-        elif tester:
-            data, held_out = fit_arguments.split_off(data, validation_split)
-            validation_data, first_row = (x, y, sample_weight), held_out.rows.start
-
-        with activity.running("fit"), workers.watching_peers(), contextlib.ExitStack() as stack:
-            keeper = Checkpointer(self._keeping, self._fits_done + 1, runners, workers, stack)
-            seed = arguments.shuffle_seed(self._seed) if how.shuffle and is_shuffled_here(data) else 0
-            seed = workers.exchange(keeper.resuming.state["seed"] if keeper.resuming else seed)[0]
-            feeds = [stack.enter_context(open_feed(data, dataclasses.replace(how, seed=seed)))]
-            validation = None
-            if tester:
-                held_how = fit_arguments.validation_batching(
-                    how, validation_batch_size, validation_steps, for_function=tester.step.is_function
-                )
-                feeds.append(stack.enter_context(open_feed(held_out, held_how)))
-                override = (
-                    None
-                    if tester.step.is_function
-                    else fit_arguments.overridden_evaluate(host, validation_data, first_row, held_how)
-                )
-                validation = Validation(tester, feeds[1], frequency, override)
-            keeper.watch(feeds, fit_arguments.settings_of(how, span, self._seed), seed)
-            keeper.require_agreement(span)
-            require_room(self._guard, sum(feed.source.nbytes for feed in feeds), self.model, runner.step.optimizers())
-            hooks = callback_list(
-                callbacks, host, workers, history=True, verbose=verbose, epochs=span.stop, steps=feeds[0].steps
+        if validation_data is not None or validation_split:
+            tester = self._runners.test("Validation")
+            held_how = tester.step.batch_rules.batching(
+                arguments.optional_count("validation_batch_size", validation_batch_size) or how.batch_size,
+                arguments.step_cap("validation_steps", validation_steps),
             )
-            watch = Stops(self._guard, stack.enter_context(Signals(terminations=keeper.schedule is not None)), workers)
-            Fit(host, runners, runner, feeds[0], validation, span, hooks, keeper, watch, self._note_traced).run()
-            self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
-        return getattr(host, "history", None)
+            if validation_data is None:
+                data, held = fit_arguments.split_off(data, validation_split)
+                validation_data, first_row = (x, y, sample_weight), held.rows.start
+            else:
+                held, first_row = tester.step.batch_rules.validation_data(validation_data), 0
+            own = fit_arguments.overridden_evaluate(tester.step.model, validation_data, first_row, held_how)
+            held_out = HeldOut(tester, held, held_how, frequency, own)
+        return self._fit(FitArguments(runner, data, how, span, held_out, callbacks, verbose, self._seed))
 
     def evaluate(
         self,
@@ -208,7 +184,7 @@ class SafeTrainer:
         if kwargs:
             raise ValueError(f"Arguments not recognized: {sorted(kwargs)}. `evaluate` takes those of Keras's.")
         runner, host = self._runners.test("`evaluate`"), host_of(self.model)
-        data = data_of(x, y, sample_weight, for_function=runner.step.is_function)
+        data = runner.step.batch_rules.data(x, y, sample_weight)
         with self._one_pass("evaluate", runner, data, batch_size, steps) as (feed, layouts):
             hooks = callback_list(callbacks, host, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps)
             logs = evaluate(host, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard.check)
@@ -224,7 +200,7 @@ class SafeTrainer:
     ) -> Any:
         """Return the model's outputs, as `keras.Model.predict` does."""
         runner = self._runners.predict("predict")
-        with self._one_pass("predict", runner, data_of(x), batch_size, steps) as (feed, layouts):
+        with self._one_pass("predict", runner, runner.step.batch_rules.data(x), batch_size, steps) as (feed, layouts):
             hooks = callback_list(
                 callbacks, self.model, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps
             )
@@ -251,7 +227,7 @@ class SafeTrainer:
     def predict_on_batch(self, x: Any) -> Any:
         """Return the model's outputs for one batch."""
         runner = self._runners.predict("predict_on_batch")
-        return nests.map_leaves(as_result, runner.run_alone(self._one_batch(runner, (x,))))
+        return nests.map_leaves(as_result, runner.run_alone(runner.step.batch_rules.chunk((x,), self._padder)))
 
     def snapshot(self) -> Snapshot:
         """Return all tracked state as picklable arrays: weights, optimizers, seeds, metrics and `track`."""
@@ -271,11 +247,21 @@ class SafeTrainer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _fit(self, given: FitArguments) -> keras.callbacks.History:
+        with (
+            Series.open(self._checkpoints, self._fits_done + 1, given.runner.step.workers) as series,
+            open_fit(given, self._runners, series, self._guard, self._note_traced) as fit,
+        ):
+            fit.train()
+            self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
+        return getattr(fit.run.model, "history", None)
+
     @contextlib.contextmanager
     def _one_pass(
         self, name: str, runner: Runner, data: Any, batch_size: Any, steps: Any
     ) -> Iterator[tuple[Feed, list[Layout]]]:
-        how, workers = self._batching(runner, batch_size, arguments.step_cap("steps", steps)), runner.step.workers
+        rules, workers = runner.step.batch_rules, runner.step.workers
+        how = rules.batching(arguments.optional_count("batch_size", batch_size), arguments.step_cap("steps", steps))
         with activity.running(name), workers.watching_peers(), open_feed(data, how) as feed:
             workers.require_same(
                 {"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps}
@@ -283,33 +269,14 @@ class SafeTrainer:
             self._guard.require(feed.source.nbytes, "the batches")
             yield feed, first_layouts(feed, "x")
 
-    def _batching(self, runner: Runner, batch_size: Any, steps: int | None) -> Batching:
-        return Batching(
-            arguments.optional_count("batch_size", batch_size),
-            steps,
-            buckets=self._buckets,
-            sharing=runner.step.replicas.sharing if runner.step.replicas else None,
-            steps_per_execution=runner.step.steps_per_execution,
-            for_function=runner.step.is_function,
-        )
-
     def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
-        batch: Any = (x, y, sample_weight)
-        if runner.step.is_function:
-            batch = x if y is None and sample_weight is None else keras.utils.pack_x_y_sample_weight(*batch)
-        chunk = self._one_batch(runner, batch)
+        rules = runner.step.batch_rules
+        chunk = rules.chunk(rules.pack(x, y, sample_weight), self._padder)
         runner.step.reset_metrics()
         logs = runner.step.workers.total(as_floats(runner.run_alone(chunk)))
         if runner.step.replicas:
             logs = as_floats(runner.step.final_logs(logs))
         return logs if return_dict else runner.step.in_order(logs)
-
-    def _one_batch(self, runner: Runner, nest: Any) -> Chunk:
-        batch = Batch.of(nest, cast=runner.step.is_function, sequence=list)
-        if not runner.step.is_function:
-            batch.check_rows()
-        chunk = (self._padder(batch) if self._padder else batch).alone()
-        return runner.step.replicas.sharing.chunk(chunk) if runner.step.replicas else chunk
 
     def _note_traced(self) -> None:
         if self._snapshots.in_use:

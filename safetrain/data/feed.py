@@ -1,6 +1,7 @@
 """Epochs out of laps: step caps, restarts, and the position that a checkpoint records."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from safetrain.data.chunks import Chunk, Source
 from safetrain.data.layout import Layout
@@ -8,8 +9,17 @@ from safetrain.data.shares import Sharing
 from safetrain.messages import warn
 
 
+class Place(NamedTuple):
+    """Where a feed stands in its data."""
+
+    lap: int
+    batch: int
+    counted: int | None
+    """The length of the last whole lap."""
+
+
 class Feed:
-    """Hands out an epoch's batches in pieces of any size.
+    """A source, cut into epochs. It hands out an epoch's batches in pieces of any size.
 
     With a cap of `steps`, one lap runs on across epochs, unless `rewind` starts each epoch on a new one.
     """
@@ -42,13 +52,13 @@ class Feed:
         self.source.seek(lap, index)
 
     @property
-    def place(self) -> dict[str, int | None]:
-        return {"lap": self.lap, "index": self.index, "counted": self.counted}
+    def place(self) -> Place:
+        return Place(self.lap, self.index, self.counted)
 
-    def resume(self, lap: int, index: int, counted: int | None) -> None:
-        """Go back to a `place`."""
-        self.lap, self.index, self.counted, self._rest = lap, index, counted, None
-        self.source.resume(lap, index, self.cap if self._rewind else None)
+    def resume(self, place: Place) -> None:
+        """Go to where an earlier process stopped."""
+        (self.lap, self.index, self.counted), self._rest = place, None
+        self.source.resume(self.lap, self.index, self.cap if self._rewind else None)
 
     def begin_epoch(self, step: int = 0) -> None:
         self.step, self.ran_out = step, False

@@ -12,6 +12,7 @@ from safetrain.leaks.trend import GAPS
 from safetrain.leaks.verdict import Verdict, judge
 from safetrain.leaks.window import Window
 from safetrain.memory import MemoryGuard
+from safetrain.memory.guard import check_with_cause
 
 __all__ = ["Diagnosis", "diagnose"]
 
@@ -31,12 +32,12 @@ def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
     """
     _check(fn, rounds)
     tracer = LineTracer()
-    guard = MemoryGuard()._explain_with(Baseline().likely_cause)
+    guard, baseline = MemoryGuard(), Baseline()
     with Recorder(fn) as recorder:
 
         def run(count: int) -> None:
             for _ in range(count):
-                guard.check()
+                check_with_cause(guard, baseline.likely_cause)
                 fn()
                 recorder.sample(len(recorder.samples))
 

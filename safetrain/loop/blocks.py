@@ -1,7 +1,7 @@
 """One pass over an epoch's batches, block by block. Training, evaluating and predicting all run through here."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
@@ -9,6 +9,15 @@ from safetrain.data.layout import STACK_BATCHES
 from safetrain.loop.callback_list import BatchHooks
 from safetrain.steps.base import Logs, as_floats
 from safetrain.steps.runner import Runner
+
+
+class Block(NamedTuple):
+    """Some steps that have run in one call."""
+
+    steps: int
+    logs: Logs
+    stopping: bool
+    """Whether a callback, on any worker, has asked to stop."""
 
 
 def run_blocks(
@@ -19,8 +28,8 @@ def run_blocks(
     stopped: Callable[[], bool],
     run: Callable[[Chunk], Logs] | None = None,
     bound: Callable[[], int | None] = lambda: None,
-) -> Iterator[tuple[Logs, bool]]:
-    """After each block, when the state is whole, yield the logs and whether a callback has asked to stop.
+) -> Iterator[Block]:
+    """Yield each block once it has run, when the state is whole.
 
     A block ends wherever a hook would look.
 
@@ -32,6 +41,7 @@ def run_blocks(
     watched, stride = bool(hooks.watchers), runner.step.steps_per_execution
     workers = runner.step.workers
     agree = workers.steps_to_run if workers.count > 1 else None
+    runner.begin_pass(hooks.watcher_name)
     logs: Logs = {}
     stopping = stopped()  # as in Keras, a stop that was asked for before the epoch still lets one execution run
     while True:
@@ -44,13 +54,14 @@ def run_blocks(
         if watched:
             runner.refresh_after_hook()
         logs = run(chunk) if run else workers.total(as_floats(runner.run(chunk)))
+        steps = chunk.steps
         del chunk  # so that its memory serves the next
         shared = dict(logs)
         if feed.step % stride == 0:
             hooks.end(feed.step - 1, shared)
         hooks.show(feed.step - 1, shared)
         stopping = workers.any(stopped())
-        yield logs, stopping
+        yield Block(steps, logs, stopping)
         if stopping and feed.step % stride == 0:
             return
     if feed.step % stride:

@@ -11,6 +11,7 @@ from keras.callbacks import EarlyStopping, LearningRateScheduler, ModelCheckpoin
 
 from safetrain._private import models
 from safetrain.errors import SafeTrainError
+from safetrain.resume.run import Run
 from safetrain.state.tracked import Tracked
 from safetrain.state.variables import assign, view
 
@@ -19,7 +20,7 @@ _NEED_THE_OPTIMIZER = (LearningRateScheduler, ReduceLROnPlateau, SwapEMAWeights)
 
 
 class StandIn(keras.Model):
-    """Holds what a step function uses, for a trainer that has no Keras model."""
+    """The model of a trainer that has no Keras model. It holds what the step function uses."""
 
     def __init__(self) -> None:
         super().__init__(name="train_step")
@@ -55,7 +56,21 @@ def host_of(model: Any) -> Any:
 
 
 @contextlib.contextmanager
-def lending_optimizer(host: Any, optimizers: Sequence[keras.Optimizer], callbacks: Sequence[Any]) -> Iterator[None]:
+def callback_model(run: Run) -> Iterator[None]:
+    """For the length of a fit, give a step function's callbacks what they would find on a compiled model."""
+    if not run.runner.step.is_function:
+        yield
+        return
+    callbacks = run.callbacks.callbacks
+    if isinstance(run.model, StandIn):
+        run.model.hold(run.runners.tracked)
+    _direct_monitors(callbacks, [metric for runner in run.active for metric in runner.step.metrics()])
+    with _lending_optimizer(run.model, run.runner.step.optimizers(), callbacks):
+        yield
+
+
+@contextlib.contextmanager
+def _lending_optimizer(host: Any, optimizers: Sequence[keras.Optimizer], callbacks: Sequence[Any]) -> Iterator[None]:
     """Make the step's optimizer the model's for a while, past Keras's tracking, which would keep it."""
     if len(optimizers) != 1 and (needy := [each for each in callbacks if isinstance(each, _NEED_THE_OPTIMIZER)]):
         raise _ambiguity(f"{type(needy[0]).__name__} acts on the step's optimizer", len(optimizers))
@@ -70,7 +85,7 @@ def lending_optimizer(host: Any, optimizers: Sequence[keras.Optimizer], callback
         attributes.update(own)
 
 
-def direct_monitors(callbacks: Sequence[Any], metrics: Sequence[keras.Metric]) -> None:
+def _direct_monitors(callbacks: Sequence[Any], metrics: Sequence[keras.Metric]) -> None:
     """Keras knows whether higher is better only for a compiled model's metrics, so tell its callbacks for a step's."""
     for callback in callbacks:
         if isinstance(callback, _MONITORS) and callback.mode == "auto":

@@ -27,7 +27,8 @@ def evaluate(
     runner.step.reset_metrics()
     feed.begin_epoch()
     logs: Logs = {}
-    for logs, _ in run_blocks(feed, runner, BatchHooks(callbacks, "test"), stopped=lambda: model.stop_evaluating):  # noqa: B007
+    for block in run_blocks(feed, runner, BatchHooks(callbacks, "test"), stopped=lambda: model.stop_evaluating):
+        logs = block.logs
         if halt():
             break
     feed.end_epoch()

@@ -3,16 +3,56 @@
 import math
 import numbers
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 
 from safetrain import arguments
 from safetrain.data import nests
-from safetrain.data.sources import DEFAULT_BATCH_SIZE, Batching, data_of, stream_kind
+from safetrain.data.sources import DEFAULT_BATCH_SIZE, Batching, stream_kind
 from safetrain.data.table import Table
 from safetrain.messages import warn
 from safetrain.steps.base import Logs
+from safetrain.steps.runner import Runner
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The arguments of `fit` that concern validation."""
+
+    runner: Runner
+    data: Any
+    batching: Batching
+    frequency: int | list[int]
+    own_evaluate: Callable[[Any], Logs] | None
+
+
+@dataclass(frozen=True)
+class FitArguments:
+    """The arguments of one `fit`, checked, with the runner that is to train on them."""
+
+    runner: Runner
+    data: Any
+    batching: Batching
+    epochs: range
+    held_out: HeldOut | None
+    callbacks: Any
+    verbose: int | str
+    seed: int | None
+
+    def settings(self) -> dict[str, Any]:
+        """Return those that a resumed run must share with the first."""
+        how = self.batching
+        return {
+            "batch size": how.batch_size or ("unset" if how.steps else DEFAULT_BATCH_SIZE),
+            "steps_per_epoch": how.steps,
+            "initial_epoch": self.epochs.start,
+            "shuffle": how.shuffle,
+            "drop_remainder": how.drop_remainder,
+            "buckets": how.buckets,
+            **({} if self.seed is None else {"seed": self.seed}),
+        }
 
 
 def epoch_range(initial_epoch: Any, epochs: Any) -> range:
@@ -39,41 +79,6 @@ def split_off(data: Any, share: Any) -> tuple[Table, Table]:
     if not isinstance(share, numbers.Real) or not math.isfinite(share):
         raise ValueError(f"`validation_split` must be a share between 0 and 1, but is {share!r}.")
     return data.split(float(share))
-
-
-def held_out(validation_data: Any, *, for_function: bool) -> Any:
-    if for_function and isinstance(validation_data, tuple) and len(validation_data) > 3:
-        parts = (validation_data,)
-    else:
-        parts = keras.utils.unpack_x_y_sample_weight(validation_data)
-    try:
-        return data_of(*parts, for_function=for_function)
-    except ValueError as error:
-        raise ValueError(f"In `validation_data`: {error}") from None
-
-
-def validation_batching(training: Batching, batch_size: Any, steps: Any, *, for_function: bool) -> Batching:
-    return Batching(
-        arguments.optional_count("validation_batch_size", batch_size) or training.batch_size,
-        arguments.step_cap("validation_steps", steps),
-        buckets=training.buckets,
-        sharing=training.sharing,
-        steps_per_execution=training.steps_per_execution,
-        for_function=for_function,
-    )
-
-
-def settings_of(how: Batching, epochs: range, seed: int | None) -> dict[str, Any]:
-    """Return the settings that a resumed run must share with the first."""
-    return {
-        "batch size": how.batch_size or ("unset" if how.steps else DEFAULT_BATCH_SIZE),
-        "steps_per_epoch": how.steps,
-        "initial_epoch": epochs.start,
-        "shuffle": how.shuffle,
-        "drop_remainder": how.drop_remainder,
-        "buckets": how.buckets,
-        **({} if seed is None else {"seed": seed}),
-    }
 
 
 def overridden_evaluate(model: Any, data: Any, first_row: int, how: Batching) -> Callable[[Any], Logs] | None:

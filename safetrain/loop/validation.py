@@ -17,6 +17,8 @@ from safetrain.steps.runner import Runner
 
 @dataclass
 class Validation:
+    """The passes over held-out data at the ends of a fit's epochs."""
+
     runner: Runner
     feed: Feed
     frequency: int | list[int]

@@ -21,6 +21,9 @@ from safetrain.messages import warn
 _SECONDS_BETWEEN_READINGS = 0.01
 _SECONDS_BETWEEN_RUNS = 10.0
 _NEARLY_FULL = 0.8
+_HOW_TO_FIND_A_LEAK = "To find a leak, use `safetrain doctor` or `safetrain.diagnose`."
+
+LikelyCause = Callable[[], str | None]
 
 
 class MemoryGuard:
@@ -54,7 +57,6 @@ class MemoryGuard:
         self.limit = parse_limit(limit)
         self._limits = [] if limit is None else _limits_around(self.limit)
         self._kill = kill
-        self._likely_cause: Callable[[], str | None] = lambda: None
         self._growth = Growth()
         self._next_reading = 0.0
         self._depth = 0
@@ -96,10 +98,7 @@ class MemoryGuard:
 
     def check(self) -> None:
         """Raise MemoryLimitError if it is time to stop, even after collecting garbage. Cheap enough for every step."""
-        if not self._checked_by_hand:
-            self._hand_over()
-        if self._limits and time.monotonic() >= self._next_reading and (message := self._verdict()):
-            raise MemoryLimitError(message)
+        self._check(None)
 
     def require(self, nbytes: int, what: str) -> None:
         """Raise MemoryLimitError now if `nbytes` more, for `what` ("the optimizer's state"), can't fit."""
@@ -125,12 +124,13 @@ class MemoryGuard:
         used = memory_usage()
         return max(0, self._tightest(used).left(used)) / rate
 
-    def _explain_with(self, likely_cause: Callable[[], str | None]) -> "MemoryGuard":
-        """Have errors carry this function's sentence. The parts that know TensorFlow hand one in."""
-        self._likely_cause = likely_cause
-        return self
+    def _check(self, likely_cause: LikelyCause | None) -> None:
+        if not self._checked_by_hand:
+            self._hand_over()
+        if self._limits and time.monotonic() >= self._next_reading and (message := self._verdict(likely_cause)):
+            raise MemoryLimitError(message)
 
-    def _verdict(self) -> str | None:
+    def _verdict(self, likely_cause: LikelyCause | None = None) -> str | None:
         now, used = time.monotonic(), memory_usage()
         self._next_reading = now + _SECONDS_BETWEEN_READINGS
         self._growth.add(now, used)
@@ -139,7 +139,7 @@ class MemoryGuard:
                 self._next_reading = 0.0
                 if Supervision.current() is not None:
                     request_restart_if_memory_ends_the_program()
-                advice = self._likely_cause() or "To find a leak, use `safetrain doctor` or `safetrain.diagnose`."
+                advice = (likely_cause and likely_cause()) or _HOW_TO_FIND_A_LEAK
                 return " ".join(filter(None, [f"{reason[0].upper()}{reason[1:]}.", self._growth.describe(), advice]))
         return None
 
@@ -172,6 +172,11 @@ class MemoryGuard:
             'that it may use. If that is your data, leave it on disk as a memory map, np.load(path, mmap_mode="r"), '
             "or store it as float32."
         )
+
+
+def check_with_cause(guard: MemoryGuard, likely_cause: LikelyCause) -> None:
+    """As `guard.check()`, with this function's sentence in the error. The parts that know TensorFlow have one."""
+    guard._check(likely_cause)
 
 
 def _limits_around(stated: int | None) -> list[Limit]:

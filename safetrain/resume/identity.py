@@ -3,6 +3,7 @@
 Checkpoints store these entries. A release may add entries, but must never change how an existing one is spelled.
 """
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,11 +12,64 @@ import keras
 
 from safetrain._private import models
 from safetrain.data import nests
+from safetrain.errors import CheckpointError
+from safetrain.resume.run import Run
+from safetrain.state import checkpoints
+from safetrain.state.archive import Archive
 from safetrain.state.tracked import Tracked
 
 # Settings that change what a layer computes without changing the shapes of its weights.
 _LAYER_SETTINGS = ("activation", "rate", "strides", "padding", "pool_size", "kernel_regularizer")
 _CONFIGURED = (keras.Loss, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule)
+
+
+class Identity:
+    """This run's entries, and their comparison with a checkpoint's.
+
+    Args:
+        is_kept: Whether the run has a checkpoint directory. Without one, nothing is read unless it is asked for.
+    """
+
+    def __init__(self, run: Run, *, is_kept: bool) -> None:
+        self._run = run
+        optimizers = list(run.runners.tracked().optimizers.values()) if is_kept else []
+        self._initial = initial_values(optimizers, run.runners.read_by_step().values if is_kept else {})
+
+    def entries(self) -> dict[str, Any]:
+        return {**self.data_and_settings, **self._model}
+
+    def check_settings(self, found: Archive) -> None:
+        """Refuse a checkpoint whose data or settings are another run's."""
+        self.refuse(found, difference(found.state["identity"], self.data_and_settings))
+
+    def check_variables(self, found: Archive) -> None:
+        """The same for the model, which must be built by now."""
+        self.refuse(found, difference(found.state["identity"], self._model))
+        self.refuse(found, checkpoints.mismatch(found, self._run.runners.tracked()))
+
+    @staticmethod
+    def refuse(found: Archive, fault: str | None) -> None:
+        if fault:
+            raise CheckpointError(
+                f"{found.path} belongs to another run: {fault}. It has been left as it is, as it would be with "
+                "resume=False. Give each run its own `checkpoint_dir`, or remove that one's files. "
+                "For the phases of one run, such as fine-tuning, keep one trainer and call its `fit` again."
+            )
+
+    @functools.cached_property
+    def data_and_settings(self) -> dict[str, Any]:
+        feeds = zip(("data", "validation data"), self._run.feeds, strict=False)
+        data = {name: feed.source.fingerprint() for name, feed in feeds}
+        return {"validation data": "none", **data, **self._run.settings, **self._initial}
+
+    @functools.cached_property
+    def orders(self) -> list[str]:
+        return [feed.source.order() for feed in self._run.feeds]
+
+    @functools.cached_property
+    def _model(self) -> dict[str, Any]:
+        runners = self._run.runners
+        return describe_model(runners.tracked(), getattr(runners.model, "__dict__", {}).get("loss"))
 
 
 def describe_model(tracked: Tracked, compiled_loss: Any) -> dict[str, Any]:

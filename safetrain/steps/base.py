@@ -51,6 +51,11 @@ class Step(abc.ABC):
         sharing = self.replicas.sharing if self.replicas else None
         return BatchRules(self.is_function, self.options.buckets, sharing, self.steps_per_execution)
 
+    @property
+    def model(self) -> Any:
+        """The Keras model whose own step this is, or None."""
+        return None
+
     @abc.abstractmethod
     def body(self, batch: Any) -> Any:
         """Run the user's code on one device's rows."""

@@ -25,6 +25,10 @@ class KerasStep(Step):
         self._model = model
         self._trainable: list[bool] = []
 
+    @property
+    def model(self) -> keras.Model:
+        return self._model
+
     def body(self, batch: Any) -> Any:
         return getattr(self._model, self.name)(batch)
 

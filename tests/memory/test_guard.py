@@ -1,3 +1,4 @@
+from safetrain.memory.guard import check_with_cause
 import contextlib
 import gc
 import pickle
@@ -38,9 +39,9 @@ def follow(simulation, guard, sizes):
 
 def test_check_stops_a_leak_at_the_limit_with_its_rate_and_cause():
     kept = []
-    guard = MemoryGuard(limit_with_room_for(64))._explain_with(lambda: "A list holds the arrays.")
+    guard = MemoryGuard(limit_with_room_for(64))
     with pytest.raises(MemoryLimitError, match=r"holds .* limit of .* grew by .* a second\. A list holds"), guard:
-        leak(kept, after_each=guard.check)
+        leak(kept, after_each=lambda: check_with_cause(guard, lambda: "A list holds the arrays."))
     assert 12 <= len(kept) <= 22
 
 

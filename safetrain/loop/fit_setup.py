@@ -1,0 +1,56 @@
+"""From the checked arguments of `fit` to a loop that is ready to train."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from safetrain import activity, arguments
+from safetrain.data.sources import is_shuffled_here, open_feed
+from safetrain.loop.callback_list import callback_list
+from safetrain.loop.callback_model import host_of
+from safetrain.loop.fit import Fit
+from safetrain.loop.fit_arguments import FitArguments
+from safetrain.loop.room import require_room
+from safetrain.loop.signals import Signals
+from safetrain.loop.start import FreshStart, ResumedStart
+from safetrain.loop.stops import Stops
+from safetrain.loop.validation import Validation
+from safetrain.memory import MemoryGuard
+from safetrain.resume.checkpointer import Checkpointer
+from safetrain.resume.run import Run
+from safetrain.resume.series import Series
+from safetrain.steps.runners import Runners
+
+
+@contextlib.contextmanager
+def open_fit(
+    given: FitArguments, runners: Runners, series: Series, guard: MemoryGuard, on_traced: Callable[[], None]
+) -> Iterator[Fit]:
+    """Open the data and take over the signals, for the length of the block."""
+    step, held_out, host = given.runner.step, given.held_out, host_of(runners.model)
+    with activity.running("fit"), step.workers.watching_peers(), contextlib.ExitStack() as stack:
+        seed = _shuffle_seed(given, series)
+        feed = stack.enter_context(open_feed(given.data, dataclasses.replace(given.batching, seed=seed)))
+        active, feeds, validation = [given.runner], [feed], None
+        if held_out:
+            active.append(held_out.runner)
+            feeds.append(stack.enter_context(open_feed(held_out.data, held_out.batching)))
+            validation = Validation(held_out.runner, feeds[1], held_out.frequency, held_out.own_evaluate)
+        params = {"verbose": given.verbose, "epochs": given.epochs.stop, "steps": feed.steps}
+        callbacks = callback_list(given.callbacks, host, step.workers, history=True, **params)
+        run = Run(host, runners, active, feeds, callbacks, given.epochs, given.settings(), seed)
+
+        checkpointer = Checkpointer(series, run)
+        checkpointer.require_agreement()
+        require_room(guard, sum(each.source.nbytes for each in feeds), runners.model, step.optimizers())
+        signals = stack.enter_context(Signals(terminations=series.store is not None))
+        stops = Stops(guard, signals, step.workers, checkpointer)
+        parts = run, validation, checkpointer, on_traced
+        start = ResumedStart(*parts, series.resuming) if series.resuming else FreshStart(*parts)
+        yield Fit(run, start, validation, checkpointer, stops)
+
+
+def _shuffle_seed(given: FitArguments, series: Series) -> int:
+    """Return the checkpoint's seed, or a new one; among workers, the chief's."""
+    seed = arguments.shuffle_seed(given.seed) if given.batching.shuffle and is_shuffled_here(given.data) else 0
+    return given.runner.step.workers.exchange(series.resuming.state["seed"] if series.resuming else seed)[0]

@@ -1,0 +1,31 @@
+"""Whether a fit can begin within its memory limit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from safetrain.memory import MemoryGuard
+from safetrain.state.variables import nbytes
+from safetrain.tracing.devices import has_gpu
+
+_WORTH_ESTIMATING = 16 << 20
+
+
+def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, optimizers: Sequence[keras.Optimizer]) -> None:
+    """Refuse a fit whose batches and optimizer state can't fit. It counts only what is certain to be allocated."""
+    weights = 0 if has_gpu() else sum(map(nbytes, getattr(model, "trainable_weights", ())))
+    unbuilt = [optimizer for optimizer in optimizers if not optimizer.built]
+    slots = (
+        weights * _slots_a_weight(unbuilt[0])
+        if weights > _WORTH_ESTIMATING and len(optimizers) == len(unbuilt) == 1
+        else 0
+    )
+    what = "the batches and the optimizer's state" if slots else "the batches (a smaller `batch_size` needs less)"
+    guard.require(batch_bytes + slots, what)
+
+
+def _slots_a_weight(optimizer: keras.Optimizer) -> int:
+    twin, weight = type(optimizer).from_config(optimizer.get_config()), keras.Variable("zeros", (3, 5), name="weight")
+    twin.build([weight])
+    return sum(slot.shape == weight.shape for slot in twin.variables)
