@@ -37,7 +37,7 @@ from safetrain.tracing.plans import Plan
 
 
 class SafeTrainer:
-    """Trains a compiled Keras model, or the body of a hand-written loop, in flat memory and in fused blocks of steps.
+    """A trainer of a compiled Keras model, or of the body of a hand-written loop, in flat memory and blocks of steps.
 
         history = SafeTrainer(model).fit(x, y, epochs=10)
         history = SafeTrainer(model, train_step=train_step).fit(x, y, epochs=10)

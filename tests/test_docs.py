@@ -30,3 +30,9 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 def test_a_pages_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_ratios_are_those_of_the_benchmarks():
+    ratios = set(re.findall(r"[\d.]+×", (ROOT / "README.md").read_text()))
+    assert ratios
+    assert ratios <= set(re.findall(r"[\d.]+×", (ROOT / "docs" / "benchmarks.md").read_text()))

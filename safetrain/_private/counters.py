@@ -24,7 +24,7 @@ _CLASSES = {
 
 
 class _Absent:
-    """Stands in for a class that isn't loaded: nothing is an instance of it."""
+    """A stand-in for a class that isn't loaded: nothing is an instance of it."""
 
 
 def loaded(path: str) -> Any:
@@ -117,6 +117,8 @@ def onednn_is_on() -> bool:
 
 
 class Cache(NamedTuple):
+    """What is known of one in-memory `Dataset.cache()`."""
+
     length: int | None  # None if unknown, or ENDLESS
     element_spec: Any
     repeated: bool  # a `repeat()` follows, so whoever wrote it expects the input to end

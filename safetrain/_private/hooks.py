@@ -14,6 +14,8 @@ _FASTEST_COMPILE = 0.01  # seconds
 
 
 class Listener(Protocol):
+    """An object that is told what TensorFlow does."""
+
     def stepped(self) -> None: ...
     def traced(self, trace: Any, cache: Any) -> None: ...
     def compiled(self, name: str, trace: Hashable, inputs: tuple[Hashable, ...]) -> None: ...
@@ -27,6 +29,8 @@ class Listener(Protocol):
 
 
 class _Call(NamedTuple):
+    """One finished call of a hooked function."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
@@ -34,12 +38,14 @@ class _Call(NamedTuple):
 
 
 class _Traits(NamedTuple):
+    """Which costly things a traced graph does when it runs."""
+
     compiles: bool
     multiplies: bool
 
 
 class Hooks:
-    """Reports TensorFlow's doings to a listener, until `remove()`. TensorFlow must be imported."""
+    """The patches that report TensorFlow's doings to a listener, until `remove()`. TensorFlow must be imported."""
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener

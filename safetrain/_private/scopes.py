@@ -16,6 +16,8 @@ from safetrain._private.access import needed
 
 @dataclass
 class _Patch:
+    """An installed patch, and the number of blocks that hold it."""
+
     undo: Callable[[], None]
     users: int = 0
 

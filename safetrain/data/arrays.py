@@ -43,7 +43,9 @@ class _Cuts:
 
 
 class ArraySource(Source):
-    """With `run_on`, one pipeline runs on from lap to lap, so that no epoch waits for its first batches.
+    """The batches of a table of arrays.
+
+    With `run_on`, one pipeline runs on from lap to lap, so that no epoch waits for its first batches.
 
     Without, every lap is the same, and nothing is held between laps.
     """

@@ -15,6 +15,8 @@ from safetrain.data.layout import Form, Layout
 
 
 class Batch(NamedTuple):
+    """One batch, as a flat list of values and the layout that puts them together again."""
+
     layout: Layout
     values: list[Any]
     """Tensors, or NumPy arrays that are ours alone."""

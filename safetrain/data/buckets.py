@@ -20,7 +20,10 @@ def check_buckets(lengths: Any) -> list[int]:
 
 
 class Padder:
-    """Pads axis 1 of each tensor in which it is ragged, is left open by `spec`, or has been seen to vary."""
+    """A padder of batches, to the next of a few fixed lengths.
+
+    It pads axis 1 of each tensor in which that axis is ragged, is left open by `spec`, or has been seen to vary.
+    """
 
     def __init__(self, buckets: list[int], spec: Any = ()) -> None:
         self._buckets = buckets

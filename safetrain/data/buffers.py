@@ -14,7 +14,10 @@ _WORTH_KEEPING = 1 << 20
 
 
 class Buffers:
-    """Left to malloc, large freed batches pile up in the arena of each thread that has gathered."""
+    """A pool of large arrays, used again and again.
+
+    Left to malloc, large freed batches pile up in the arena of each thread that has gathered.
+    """
 
     def __init__(self) -> None:
         self._free: collections.deque[bytearray] = collections.deque(maxlen=2)

@@ -7,7 +7,7 @@ from safetrain.data.layout import Layout
 
 
 class Chunk(NamedTuple):
-    """Batches `start` to `stop` of a stack of batches that share a layout; or one batch, if not `stacked`."""
+    """The batches `start` to `stop` of a stack of batches that share a layout; or one batch, if not `stacked`."""
 
     layout: Layout
     tensors: list[Any]
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
 
 class Source(abc.ABC):
-    """Batches in laps: a lap is one pass over the data, and need not be an epoch."""
+    """An input of any kind, as batches in laps. A lap is one pass over the data, and need not be an epoch."""
 
     rows: int | None = None
     """How many rows a lap has, if that is known."""

@@ -22,6 +22,8 @@ _OPEN_AT_ONCE = frozenset(
 
 
 class DatasetSource(StreamSource):
+    """The batches of a `tf.data.Dataset`."""
+
     def __init__(self, dataset: tf.data.Dataset, prepare: Prepare) -> None:
         super().__init__(prepare)
         self._dataset = dataset

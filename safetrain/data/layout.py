@@ -69,6 +69,8 @@ NOTHING = Fixed(type(None), None)
 
 
 class Layout(NamedTuple):
+    """The structure, dtypes and shapes of a batch, without its values."""
+
     tree: Tree
     leaves: tuple[Form | Fixed, ...]
 

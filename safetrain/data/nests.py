@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class Branch(NamedTuple):
+    """One tuple, list or dict of a nested structure. A child that is None is a leaf."""
+
     kind: type
     keys: tuple[Any, ...] | None
     children: tuple["Branch | None", ...]

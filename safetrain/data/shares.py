@@ -22,6 +22,8 @@ class Shared(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharing:
+    """The division of each batch's rows among replicas."""
+
     replicas: int
     local: range
     """This worker's replicas."""

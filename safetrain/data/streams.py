@@ -62,7 +62,10 @@ class _Reader:
 
 
 class StreamSource(Source):
-    """Stacks neighbouring batches of one layout, collecting the next stack while the last one trains."""
+    """A source whose batches arrive one by one.
+
+    It stacks neighbouring batches of one layout, and collects the next stack while the last one trains.
+    """
 
     def __init__(self, prepare: Prepare) -> None:
         self._prepare = prepare
@@ -192,7 +195,7 @@ class LoaderSource(StreamSource):
 
 
 class PaddedSource(StreamSource):
-    """Ragged arrays, whose batches become dense on their way to a bucket."""
+    """The batches of ragged arrays, which become dense on their way to a bucket."""
 
     def __init__(self, arrays: Source, prepare: Prepare) -> None:
         super().__init__(prepare)
@@ -216,7 +219,7 @@ class PaddedSource(StreamSource):
 
 
 class NoData(Source):
-    """Endless empty batches, for a step that makes its own data."""
+    """An endless source of empty batches, for a step that makes its own data."""
 
     _LAYOUT = Batch.of(()).layout
 

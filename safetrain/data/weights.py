@@ -12,6 +12,8 @@ from safetrain.data.layout import Form
 
 
 class ClassWeights:
+    """The `class_weight` of a fit, checked, as a look-up from labels to sample weights."""
+
     def __init__(self, class_weight: Any) -> None:
         try:
             self._weights = {int(label): float(weight) for label, weight in class_weight.items()}
@@ -43,7 +45,7 @@ class ClassWeights:
 
 
 class ClassWeightColumn(Column):
-    """Weights worked out from the labels of each batch, so that there is never an array of them all."""
+    """A column of weights, worked out from the labels of each batch so that there is never an array of them all."""
 
     def __init__(self, labels: Column, weights: ClassWeights) -> None:
         if not labels.form.dense:

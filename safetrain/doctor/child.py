@@ -31,10 +31,12 @@ _GRACE_SECONDS = 5
 
 
 class _Enough(BaseException):
-    """Unwinds the script once the doctor has its verdict."""
+    """The exception that unwinds the script once the doctor has its verdict."""
 
 
 class Doctor:
+    """The runner of one script, which examines it meanwhile and writes the report."""
+
     def __init__(self, script: str, report: Path, seconds: float, limit: int | None) -> None:
         self._script, self._report, self._seconds, self._limit = script, report, seconds, limit
         self._examination = Examination(seconds)

@@ -26,7 +26,9 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Whether something leaks, and why. `cause`, `where`, `subject` and `fix` are those of the largest finding.
+    """The answer to whether something leaks, and why.
+
+    `cause`, `where`, `subject` and `fix` are those of the largest finding.
 
     Attributes:
         leaking: True or False, or None when the evidence can't tell.

@@ -21,12 +21,14 @@ _TOO_SHORT = Verdict(None, note="It saw too little training to judge: let the sc
 
 
 class _Stage(NamedTuple):
+    """How far the program has come."""
+
     imported: bool  # TensorFlow is
     training: bool
 
 
 class Examination:
-    """Call `look()` often, then `conclude()`.
+    """The examination of one running program. Call `look()` often, then `conclude()`.
 
     Each window is as long as all before it, so that a short script gets a verdict and a long one is seldom paused.
     """

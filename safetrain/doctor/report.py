@@ -23,6 +23,8 @@ _ENDINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """The diagnosis of one script, with how it ended and its memory over time."""
+
     script: str
     diagnosis: Diagnosis
     ending: str = "running"  # or a key of _ENDINGS

@@ -14,6 +14,8 @@ from safetrain.leaks.sites import Site, definition, here
 
 @dataclasses.dataclass
 class Tally:
+    """The count and the size of one kind of call, and the lines that made them."""
+
     count: int = 0
     nbytes: int = 0
     sites: Counter[Site | None] = dataclasses.field(default_factory=Counter)
@@ -41,7 +43,7 @@ class Seen:
 
 
 class Calls:
-    """Listens to the hooks. It refers to the program's objects only weakly, so it keeps nothing alive."""
+    """The tallies of all hooked calls. It refers to the program's objects only weakly, so it keeps nothing alive."""
 
     def __init__(self) -> None:
         self.totals = Counter({"steps": 0})

@@ -19,6 +19,8 @@ _GROWABLE = (list, dict, set, collections.deque)
 
 @dataclasses.dataclass
 class Census:
+    """The holders of memory at one moment."""
+
     names: dict[str, Held]
     files: list[str]
     py_functions: Held

@@ -46,7 +46,10 @@ class Held:
 
 
 class Walk:
-    """Weighs objects breadth first, so that each counts once, under its shortest name. It runs none of their code."""
+    """A walk over Python objects that weighs them, and runs none of their code.
+
+    It goes breadth first, so that each counts once, under its shortest name.
+    """
 
     def __init__(self) -> None:
         self.table: dict[str, Held] = {}

@@ -22,7 +22,7 @@ def is_importing(package: str) -> bool:
 
 
 class Recorder:
-    """Watches the function `root` between its calls, or without one the whole program at any moment."""
+    """A recorder of memory: between the calls of the function `root`, or without one at any moment of the program."""
 
     def __init__(self, root: object = None) -> None:
         self.calls = Calls()

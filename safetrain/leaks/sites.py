@@ -27,6 +27,8 @@ _GENERATED = re.compile(r"[\\/](site|dist)-packages[\\/]|__autograph_generated_f
 
 
 class Site(NamedTuple):
+    """A line of the user's code."""
+
     file: str
     line: int
 
@@ -84,7 +86,7 @@ def here() -> Site | None:
 
 
 class LineTracer:
-    """Follows the user's code for a short while, to see which lines run and which leave memory behind."""
+    """A tracer that follows the user's code briefly, to see which lines run and which leave memory behind."""
 
     def __init__(self) -> None:
         self.ran: Counter[Site] = Counter()

@@ -12,6 +12,8 @@ GAPS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Trend:
+    """The low points of a series, and the rise that would be mere noise."""
+
     floors: list[Point]
     noise: float  # a total rise below this proves nothing
 

@@ -42,6 +42,8 @@ _NATIVE = Clue(
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """The judgement of one window: whether memory leaks, how fast, and by which clues."""
+
     leaking: bool | None  # None: can't tell
     rate: float = 0.0  # bytes per round or second
     causes: Sequence[tuple[Clue, float]] = ()  # each with its rate, the largest first

@@ -16,6 +16,8 @@ BLOCK_BYTES = 48  # a typical small Python object, which malloc doesn't see
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
+    """One reading of the process's memory."""
+
     at: float  # rounds or seconds
     used: int  # what the process costs the machine
     heap: int  # what malloc and Python have handed out and not got back
@@ -28,6 +30,8 @@ class Sample:
 
 @dataclasses.dataclass
 class Window:
+    """The samples of one stretch of a run, and the clues that were found in it."""
+
     samples: list[Sample]
     aligned: bool  # samples lie between rounds, rather than anywhere in a step
     collected: Sample | None = None  # after the collection that ended it

@@ -39,6 +39,8 @@ class StandIn(keras.Model):
 
 
 class _NoSingleOptimizer:
+    """The `model.optimizer` of a step that has none or several. Using it raises an error that says so."""
+
     def __init__(self, count: int) -> None:
         vars(self)["_count"] = count
 

@@ -51,6 +51,8 @@ class _Output:
 
 
 class _Prediction:
+    """The outputs of one `predict`, as they are collected."""
+
     def __init__(self, runner: Runner, feed: Feed, guard: MemoryGuard, watched: bool) -> None:
         self._runner, self._feed, self._guard = runner, feed, guard
         self._tree: nests.Tree = None

@@ -17,7 +17,7 @@ _LOG_SECONDS = 30.0
 
 
 class ProgressBar(keras.callbacks.Callback):
-    """Redraws one line in a terminal or a notebook. In a log file it writes whole lines, and few."""
+    """The bar. It redraws one line in a terminal or a notebook, and in a log file writes whole lines, and few."""
 
     def __init__(self, verbose: int) -> None:
         super().__init__()

@@ -7,7 +7,10 @@ from typing import Any
 
 
 class Signals:
-    """Defers Ctrl-C, and with `terminations` also SIGTERM and SIGUSR1. A second Ctrl-C aborts at once."""
+    """The handlers that hold a signal back until the state is whole.
+
+    They take Ctrl-C, and with `terminations` also SIGTERM and SIGUSR1. A second Ctrl-C aborts at once.
+    """
 
     def __init__(self, *, terminations: bool) -> None:
         self.received: signal.Signals | None = None

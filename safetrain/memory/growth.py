@@ -53,7 +53,7 @@ class Growth:
 
 
 class Approach:
-    """Tells a job that is about to hit a wall from one that merely sits near it.
+    """A judge that tells a job that is about to hit a wall from one that merely sits near it.
 
     It is about to hit when, since it came within `zone` bytes, it has itself taken more than is now left. A job
     that grows in leaps could cross the zone between two readings, so three leaps count too, when `leaps` more

@@ -27,7 +27,7 @@ LikelyCause = Callable[[], str | None]
 
 
 class MemoryGuard:
-    """Raises MemoryLimitError when this process passes `limit`, or is about to exhaust the machine.
+    """A guard that raises MemoryLimitError when this process passes `limit`, or is about to exhaust the machine.
 
     As a context manager it interrupts its block wherever that happens to be. Code that calls `check()` is
     stopped only there, where its state is whole and can be saved:

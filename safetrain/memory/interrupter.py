@@ -10,7 +10,7 @@ _PAUSE = 0.02
 
 
 class Interrupter:
-    """Raises MemoryLimitError once, in the thread that made it, when `verdict` returns a message.
+    """A watcher that raises MemoryLimitError once, in the thread that made it, when `verdict` returns a message.
 
     Like Ctrl-C, the error arrives between two bytecodes, so it waits for a native call to return.
     """

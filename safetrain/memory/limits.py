@@ -10,6 +10,8 @@ from safetrain.memory.tree import ProcessTree
 
 
 class Limit(Protocol):
+    """A bound on a job's memory."""
+
     def breach(self, used: int, *, again: bool = False) -> str | None:
         """Say why a job that holds `used` bytes must stop, if it must. `again` is a closer look at a breach."""
 

@@ -11,7 +11,7 @@ _RUSAGE_INFO_V0 = 0
 
 
 class RusageInfoV0(ctypes.Structure):
-    """`struct rusage_info_v0` of <sys/resource.h>."""
+    """The `struct rusage_info_v0` of <sys/resource.h>."""
 
     _fields_ = (
         ("ri_uuid", ctypes.c_uint8 * 16),

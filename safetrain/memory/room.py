@@ -15,6 +15,8 @@ ROOT = Path("/")
 
 @dataclasses.dataclass(frozen=True)
 class Room:
+    """The memory that is left in one place."""
+
     place: str  # "the machine" or "the container"
     total: int  # its RAM
     left: int  # what can still be allocated there, counting swap and whatever the system can reclaim

@@ -23,6 +23,8 @@ NoteKind = Literal["progress", "restart"]
 
 @dataclasses.dataclass(frozen=True)
 class Supervision:
+    """What a supervised job knows of its supervisor."""
+
     notes: str  # the path of the file
     limit: int | None  # the bytes at which the job is killed
     root: int  # the job is this process and its descendants,

@@ -12,7 +12,7 @@ _GONE = (OSError, psutil.Error)
 
 
 class ProcessTree:
-    """Follows `root` and all that it starts. A member stays one after its parent has ended.
+    """The process `root` and all that it starts. A member stays one after its parent has ended.
 
     Processes in `spare` are neither counted nor killed.
     """

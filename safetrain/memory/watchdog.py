@@ -21,7 +21,7 @@ _FASTEST_FILL = 32 * GIB  # bytes a second; with huge pages, one thread alone pa
 
 
 class TreeMonitor:
-    """Readings of a process tree from outside, against a limit if there is one, and the machine's always."""
+    """A reader of a process tree from outside, against a limit if there is one, and the machine's always."""
 
     def __init__(self, tree: ProcessTree, limit: int | None) -> None:
         self.tree = tree

@@ -24,7 +24,7 @@ _CONFIGURED = (keras.Loss, keras.Regularizer, keras.optimizers.schedules.Learnin
 
 
 class Identity:
-    """This run's entries, and their comparison with a checkpoint's.
+    """The entries that describe this run, and their comparison with a checkpoint's.
 
     Args:
         is_kept: Whether the run has a checkpoint directory. Without one, nothing is read unless it is asked for.

@@ -12,7 +12,7 @@ _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h"
 
 @dataclass
 class Schedule:
-    """Every so many steps or seconds; with neither, every epoch."""
+    """A rule for when to save: every so many steps or seconds; with neither, every epoch."""
 
     steps: int | None = None
     seconds: float | None = None

@@ -28,6 +28,8 @@ _CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP",
 
 
 class Attempt:
+    """One try at an isolated call, in one child process."""
+
     def __init__(self, child: Child, name: str, *, limit: int | None) -> None:
         self._child = child
         self._name = name

@@ -47,7 +47,7 @@ class Surroundings:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Goes ahead of the parcel, so that the parent can say what happened even if it can't unpack that."""
+    """How a call ended. It goes ahead of the parcel, so that the parent can say so even if it can't unpack that."""
 
     kind: Literal["returned", "raised"]
     traceback: str = ""
@@ -118,7 +118,10 @@ def _pack_error(error: BaseException, classes: Sequence[type]) -> Parcel:
 
 
 class _ErrorInParts:
-    """Unpickles as the error, without a call to its constructor, and with None for attributes that can't travel."""
+    """An error on its way between processes.
+
+    It unpickles as the error, without a call to its constructor, and with None for attributes that can't travel.
+    """
 
     def __init__(self, error: BaseException) -> None:
         self._error = error

@@ -8,7 +8,7 @@ class TransferError(SafeTrainError):
 
 
 class ChildKilledError(SafeTrainError):
-    """Something outside the program ended the call's process with a signal."""
+    """The error of a call whose process was ended by a signal from outside the program."""
 
 
 class ChildCrashedError(SafeTrainError):

@@ -121,7 +121,7 @@ class _Server:
 
 
 class _Servers:
-    """Keeps a server for the present environment."""
+    """The holder of one server process, for the present environment."""
 
     def __init__(self) -> None:
         self.forget()

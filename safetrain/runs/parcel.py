@@ -27,6 +27,8 @@ Array = np.ndarray[Any, Any]
 
 @dataclasses.dataclass
 class Parcel:
+    """A pickled value, with its large arrays beside it rather than copied into it."""
+
     pickled: bytes
     arrays: list[Array]
 
@@ -73,6 +75,8 @@ def unpack(parcel: Parcel, ours: Sequence[type] = ()) -> tuple[Any, list[type]]:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """A pickler that leaves out arrays, and the classes that the other process has already."""
+
     def __init__(self, file: io.BytesIO, theirs: Sequence[type]) -> None:
         super().__init__(file, protocol=5)
         self.arrays: list[Array] = []
@@ -102,6 +106,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that puts back what `_Pickler` left out."""
+
     tables: dict[str, Sequence[object]]
 
     def persistent_load(self, key: tuple[str, int]) -> object:

@@ -33,7 +33,7 @@ _KEYBOARD_SIGNALS = _signals("SIGINT", "SIGQUIT")
 
 
 class Supervisor:
-    """Runs a command with this process's streams and signals, and kills its process tree at `limit`.
+    """The parent of a command. It shares this process's streams and signals, and kills the command's tree at `limit`.
 
     Without `restarts` it runs the command once, and leaves any advice to its caller.
     """

@@ -87,7 +87,7 @@ class Archive:
 
 
 class _Encoder:
-    """Turns values into JSON. What JSON lacks becomes an object with a "$" key."""
+    """An encoder of values as JSON. What JSON lacks becomes an object with a "$" key."""
 
     def __init__(self, archive: zipfile.ZipFile | None) -> None:
         self._archive, self._arrays = archive, 0

@@ -82,7 +82,7 @@ def _group_mismatch(name: str, saved: Archive, variables: list[Any]) -> str | No
 
 
 class Checkpoint:
-    """Saves and restores the state of a loop that stays yours.
+    """A saver and restorer of the state of a loop that stays yours.
 
         checkpoint = Checkpoint("run", track=[model, optimizer, rng])
         for step in range(checkpoint.restore(), steps):

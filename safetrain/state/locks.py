@@ -13,7 +13,7 @@ _BUSY = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)
 
 
 class DirectoryLock:
-    """Held until `release()`, or until nothing refers to it."""
+    """A lock on a checkpoint directory, held until `release()`, or until nothing refers to it."""
 
     _held: ClassVar["weakref.WeakValueDictionary[Path, DirectoryLock]"] = weakref.WeakValueDictionary()
 

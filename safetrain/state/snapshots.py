@@ -19,7 +19,7 @@ SNAPSHOT_FORMAT = 1
 
 @dataclass(frozen=True, repr=False)
 class Snapshot:
-    """Picklable arrays and plain values. Only `SafeTrainer.restore` should look inside."""
+    """A trainer's state, as picklable arrays and plain values. Only `SafeTrainer.restore` should look inside."""
 
     weights: list[np.ndarray]
     optimizers: list[dict[str, Any]]
@@ -33,7 +33,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """Takes and restores a trainer's snapshots. Captured variables show only once a step is traced."""
+    """The taker and restorer of a trainer's snapshots. Captured variables show only once a step is traced."""
 
     def __init__(self) -> None:
         self.in_use = False

@@ -14,7 +14,7 @@ _unconverted = tf.autograph.experimental.do_not_convert
 
 @keras.saving.register_keras_serializable(package="safetrain")
 class StateBuffer(keras.Layer):
-    """Holds the last `length` values of shape `shape`, zeros at first. No gradient flows through it.
+    """A layer that holds the last `length` values of shape `shape`, zeros at first. No gradient flows through it.
 
     It is updated in place, so it works inside `tf.range` loops and under XLA, and it is saved with its model.
     Calling the layer pushes a value and returns `read()`.

@@ -37,7 +37,7 @@ def writable_directory(name: str, directory: Any) -> Path:
 
 
 class Store:
-    """Touches only files named `safetrain-<series>-<number>.npz`, and their unfinished forms."""
+    """One series of checkpoint files. It touches only `safetrain-<series>-<number>.npz`, and their unfinished forms."""
 
     def __init__(self, directory: Path, series: str) -> None:
         self.directory, self._prefix = directory, f"safetrain-{series}-"

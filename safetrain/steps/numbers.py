@@ -13,6 +13,8 @@ _MOST_ATTEMPTS = 25
 
 
 class Numbers:
+    """The record of which numbers among one step's arguments have varied."""
+
     def __init__(self) -> None:
         self._first: dict[Any, Any] = {}
         self.dtypes: dict[Any, tf.DType | None] = {}

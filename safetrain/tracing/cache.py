@@ -11,7 +11,7 @@ _REMEMBERED_LAYOUTS = 512
 
 
 class TraceCache:
-    """Finds or makes the trace for a layout. Traces that the present run hasn't used make way for new ones."""
+    """The traces of one step, by layout. Those that the present run hasn't used make way for new ones."""
 
     def __init__(self, name: str, max_traces: int, signatures: Signatures) -> None:
         self._name, self._max_traces, self.signatures = name, max_traces, signatures

@@ -8,7 +8,7 @@ from safetrain.data.layout import Fixed, Form, Layout
 
 @dataclass
 class _Family:
-    """Layouts that differ in sizes alone."""
+    """The layouts that differ in sizes alone."""
 
     first: Layout
     varying: set[tuple[int, int]] = field(default_factory=set)
@@ -17,7 +17,7 @@ class _Family:
 
 
 class Signatures:
-    """Relaxes layouts.
+    """The layouts that a step has met, from which follow the axes that its next trace leaves open.
 
     The batch axis stays static for the first `batch_sizes` sizes, because steps read `x.shape[0]` and Keras weighs
     losses by it. If `bucketed`, axis 1 stays static in batches of the first size.

@@ -1,4 +1,3 @@
-from safetrain.memory.guard import check_with_cause
 import contextlib
 import gc
 import pickle
@@ -15,6 +14,7 @@ from safetrain import MemoryLimitError
 from safetrain.errors import SafeTrainWarning
 from safetrain.memory import MemoryGuard, memory_usage, parse_size, trim
 from safetrain.memory.growth import Approach
+from safetrain.memory.guard import check_with_cause
 from tests.memory.processes import MIB
 
 

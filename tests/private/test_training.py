@@ -1,6 +1,7 @@
 """One test for each private name that the trainer leans on, so that an upgrade breaks a named test."""
 
 import contextlib
+import gc
 
 import keras
 import numpy as np
@@ -8,10 +9,10 @@ import pytest
 import tensorflow as tf
 from keras import callbacks
 
-from safetrain._private import datasets, distribution, graphs, models
+from safetrain._private import caches, counters, datasets, distribution, graphs, models, scopes
 from safetrain.data.buffers import Buffers
 from safetrain.tracing.building import built_eagerly
-from tests.zoo import linear
+from tests.zoo import heap_mib, linear
 
 
 def concrete(function, *specs, **options):
@@ -209,3 +210,127 @@ def test_as_on_one_device_reaches_optimizers_and_losses_and_is_undone():
     with distribution.as_on_one_device(lambda gradients: [3 * each for each in gradients], lambda loss: 5 * loss):
         assert effects() == (-3, 10)
     assert effects() == (-1, 2)
+
+
+def test_the_ops_of_inner_graphs_and_what_a_graph_captures():
+    used, unused = tf.Variable(1.0), tf.Variable(2.0)
+
+    def body(x):
+        scaled = x * used
+        assert graphs.depends_on(scaled, [used])
+        assert not graphs.depends_on(x + 1, [used])
+        return tf.cond(x > 0, lambda: tf.sin(scaled), lambda: x)
+
+    graph = concrete(body, SCALAR).graph
+    [branching] = filter(graphs.is_control_flow, graph.get_operations())
+    assert len(graphs.inner_graphs(branching)) == 2
+    assert graphs.is_among(used, graphs.captured_handles(graph))
+    assert not graphs.is_among(unused, graphs.captured_handles(graph))
+    assert graphs.local_copies(used)[0] is used
+
+
+@pytest.mark.parametrize(
+    "misuse", [lambda x: x.numpy(), bool, np.asarray, list], ids=["numpy", "bool", "array", "list"]
+)
+def test_errors_that_mean_a_traced_tensor_has_no_value(misuse):
+    with pytest.raises((AttributeError, TypeError, NotImplementedError)) as caught:
+        concrete(lambda x: misuse(x), tf.TensorSpec([None]))
+    assert graphs.wanted_a_value(caught.value)
+    assert not graphs.made_variables_again(caught.value)
+
+
+def test_the_error_for_variables_that_are_made_on_every_call():
+    with pytest.raises(ValueError, match="Variable") as caught:
+        concrete(lambda x: x * tf.Variable(1.0), SCALAR)
+    assert graphs.made_variables_again(caught.value)
+
+
+def test_a_variable_made_eagerly_within_a_trace_costs_no_second_trace():
+    made = []
+
+    def body(x):
+        assert caches.inside_a_graph()
+        with models.eagerly():
+            made.append(tf.Variable(3.0))
+        return x * made[0]
+
+    assert concrete(body, SCALAR)(2.0) == 6
+    assert len(made) == 1
+    assert not caches.inside_a_graph()
+
+
+def test_variables_made_outside_the_trace_belong_to_the_strategy():
+    strategy, made = tf.distribute.MirroredStrategy(["CPU:0"]), []
+    concrete(lambda: made.append(distribution.outside_the_trace(strategy, lambda: tf.Variable(3.0))))
+    assert (made[0].numpy(), distribution.strategy_of_variable(made[0])) == (3, strategy)
+
+
+def test_a_models_compiled_parts_and_own_attributes():
+    model = linear(metrics=["mae"])
+    assert [isinstance(part, keras.Optimizer) for part in models.compiled_parts(model)] == [True, False, False]
+    assert models.own_attributes(model.layers[0])["units"] == 1
+    assert counters.belongs_to_a_model(type(model.optimizer))
+    assert not counters.belongs_to_a_model(dict)
+
+
+def test_saving_makes_no_optimizer_once_it_finds_its_cache(monkeypatch, tmp_path):
+    model = linear()
+    model.save_weights(tmp_path / "first.weights.h5")
+    models.let_saving_find_its_cache()
+    monkeypatch.setattr(keras.Optimizer, "__init__", None)
+    model.save_weights(tmp_path / "second.weights.h5")
+    assert (tmp_path / "second.weights.h5").exists()
+
+
+def test_a_pipelines_inputs_and_order():
+    numbers = tf.data.Dataset.range(3)
+    racing = numbers.map(tf.square, num_parallel_calls=2, deterministic=False)
+    assert datasets.inputs(racing) == [numbers]
+    assert datasets.is_unordered(racing)
+    assert not datasets.is_unordered(numbers.map(tf.square, num_parallel_calls=2))
+
+
+def test_a_patch_ends_with_its_last_holder_and_a_mark_reaches_inner_graphs():
+    events = []
+
+    def install():
+        events.append("on")
+        return lambda: events.append("off")
+
+    with scopes.patched("key", install), scopes.patched("key", install), scopes.marked("key", "marked"):
+        concrete(lambda: events.append(scopes.mark("key")))
+    assert (events, scopes.mark("key")) == (["on", "marked", "off"], None)
+
+
+def test_a_custom_gradient_lives_as_long_as_the_graph_that_it_is_handed_to():
+    before = set(counters.gradient_registry())
+    function = concrete(lambda x: tf.custom_gradient(lambda x: (x * 2, lambda dy: dy))(x), SCALAR)
+    [name] = set(counters.gradient_registry()) - before
+    caches.hand_over_gradients(caches.live_graphs())
+    gc.collect()
+    caches.drop_dead_gradients()
+    assert name in counters.gradient_registry()
+    del function
+    gc.collect()
+    assert caches.drop_dead_gradients() >= 1
+    assert name not in counters.gradient_registry()
+
+
+def test_a_py_function_lives_as_long_as_the_graph_that_it_is_handed_to():
+    function = concrete(lambda x: tf.numpy_function(lambda value: value + 1, [x], tf.float32), SCALAR)
+    caches.hand_over_py_functions(caches.live_graphs())
+    gc.collect()
+    count = caches.py_function_count()
+    assert function(1.0) == 2
+    del function
+    gc.collect()
+    assert caches.py_function_count() == count - 1
+
+
+def test_clearing_the_scalar_cache_frees_the_tensors_of_python_numbers():
+    start = heap_mib()
+    for number in range(20_000):
+        tf.constant(number + 0.5)
+    grown = heap_mib() - start
+    caches.clear_scalar_cache()
+    assert heap_mib() - start < grown / 2
