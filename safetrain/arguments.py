@@ -5,6 +5,16 @@ import random
 from typing import Any
 
 
+class _DefaultTrue(int):
+    """A default of True that can be told from a True that was passed."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+SHUFFLE_BY_DEFAULT: Any = _DefaultTrue(1)
+
+
 def count(name: str, value: Any, *, least: int = 1) -> int:
     """Return a whole number. 100.0 counts as one, since step counts often come from `np.ceil`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -1,20 +1,22 @@
 """SafeTrainer: arguments in, History out."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import keras
 
 from safetrain import activity, arguments, metal
+from safetrain._private import keras_methods
 from safetrain.data import nests
 from safetrain.data.buckets import Padder, check_buckets
 from safetrain.data.feed import Feed
 from safetrain.data.layout import Layout
 from safetrain.data.sources import open_feed
 from safetrain.data.weights import ClassWeights
-from safetrain.loop import fit_arguments
+from safetrain.loop import fit_arguments, own_methods
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.callback_list import callback_list
 from safetrain.loop.callback_model import host_of
@@ -22,6 +24,7 @@ from safetrain.loop.evaluate import evaluate
 from safetrain.loop.fit_arguments import FitArguments, HeldOut
 from safetrain.loop.fit_setup import open_fit
 from safetrain.loop.predict import as_result, predict
+from safetrain.loop.validation import OwnEvaluate
 from safetrain.memory import MemoryGuard, Size
 from safetrain.messages import warn
 from safetrain.resume.schedule import Schedule
@@ -34,6 +37,23 @@ from safetrain.steps.runner import Runner
 from safetrain.steps.runners import Runners
 from safetrain.tracing.options import Options
 from safetrain.tracing.plans import Plan
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _through_the_models_own(ours: Method) -> Method:
+    """Have a trainer's method call the model's, where a subclass or a library has replaced Keras's."""
+
+    @functools.wraps(ours)
+    def call(trainer: "SafeTrainer", *args: Any, **kwargs: Any) -> Any:
+        model = trainer._runners.model_behind(name := ours.__name__)
+        if landing := own_methods.awaited(model, name):
+            return landing(*args, **kwargs)
+        if own_methods.is_due(model, name):
+            return trainer._call_own(name, args, kwargs)
+        return ours(trainer, *args, **kwargs)
+
+    return cast(Method, call)
 
 
 class SafeTrainer:
@@ -115,6 +135,7 @@ class SafeTrainer:
         """How often the training step has been traced."""
         return self._runners.trace_count
 
+    @_through_the_models_own
     def fit(
         self,
         x: Any = None,
@@ -125,7 +146,7 @@ class SafeTrainer:
         callbacks: Any = None,
         validation_split: float = 0.0,
         validation_data: Any = None,
-        shuffle: bool | str = True,
+        shuffle: bool | str = arguments.SHUFFLE_BY_DEFAULT,
         class_weight: dict[int, float] | None = None,
         sample_weight: Any = None,
         initial_epoch: int = 0,
@@ -150,6 +171,7 @@ class SafeTrainer:
             arguments.step_cap("steps_per_epoch", steps_per_epoch),
             training=True,
             shuffle=arguments.shuffle(shuffle),
+            shuffle_was_passed=shuffle is not arguments.SHUFFLE_BY_DEFAULT,
             drop_remainder=bool(drop_remainder),
             class_weight=class_weight,
         )
@@ -164,10 +186,11 @@ class SafeTrainer:
                 validation_data, first_row = (x, y, sample_weight), held.rows.start
             else:
                 held, first_row = tester.step.batch_rules.validation_data(validation_data), 0
-            own = fit_arguments.overridden_evaluate(tester.step.model, validation_data, first_row, held_how)
+            own = OwnEvaluate.of(tester.step.model, validation_data, first_row, held_how, self._landing())
             held_out = HeldOut(tester, held, held_how, frequency, own)
         return self._fit(FitArguments(runner, data, how, span, held_out, callbacks, verbose, self._seed))
 
+    @_through_the_models_own
     def evaluate(
         self,
         x: Any = None,
@@ -190,6 +213,7 @@ class SafeTrainer:
             logs = evaluate(host, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard.check)
         return logs if return_dict else runner.step.in_order(logs)
 
+    @_through_the_models_own
     def predict(
         self,
         x: Any,
@@ -206,6 +230,7 @@ class SafeTrainer:
             )
             return predict(self.model, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard)
 
+    @_through_the_models_own
     def train_on_batch(
         self,
         x: Any,
@@ -220,10 +245,12 @@ class SafeTrainer:
             x, y, sample_weight = ClassWeights(class_weight).add_to((x, y, sample_weight))
         return self._on_batch(runner, x, y, sample_weight, return_dict)
 
+    @_through_the_models_own
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
         """Return the logs for one batch."""
         return self._on_batch(self._runners.test("`test_on_batch`"), x, y, sample_weight, return_dict)
 
+    @_through_the_models_own
     def predict_on_batch(self, x: Any) -> Any:
         """Return the model's outputs for one batch."""
         runner = self._runners.predict("predict_on_batch")
@@ -246,6 +273,23 @@ class SafeTrainer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _landing(self) -> dict[str, Callable[..., Any]]:
+        """Return the methods that take the place of Keras's, while one of the model's own runs."""
+        ours = [name for name in keras_methods.NAMES if self._runners.model_behind(name) is not None]
+        return {name: functools.partial(getattr(SafeTrainer, name).__wrapped__, self) for name in ours}
+
+    def _call_own(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        methods = self._landing()
+        if name == "fit" and "drop_remainder" in kwargs and not own_methods.names(self.model.fit, "drop_remainder"):
+            methods["fit"] = functools.partial(methods["fit"], drop_remainder=kwargs.pop("drop_remainder"))
+        result, reached = own_methods.call(self.model, name, methods, *args, **kwargs)
+        if name == "fit" and "fit" not in reached and (self._checkpoints.directory or not reached):
+            warn(
+                f"{type(self.model).__name__}.fit never called Keras's `fit` on this model, so it ran without "
+                "checkpoints or a memory limit. Have it call super().fit(), or pass the model that it trains."
+            )
+        return result
 
     def _fit(self, given: FitArguments) -> keras.callbacks.History:
         with (

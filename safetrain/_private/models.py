@@ -81,6 +81,20 @@ def schedule_of(optimizer: keras.Optimizer) -> Any:
     return None if isinstance(optimizer._learning_rate, keras.Variable) else optimizer._learning_rate
 
 
+@needed
+def unbuilt_twin(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Return a new optimizer with the same settings, but for the rate: a schedule may lack `get_config`."""
+
+    def without_schedule(original: Any) -> Any:
+        shell = object.__new__(type(original))
+        vars(shell).update(vars(original), _learning_rate=1.0)
+        if hasattr(original, "inner_optimizer"):
+            vars(shell)["inner_optimizer"] = without_schedule(original.inner_optimizer)
+        return shell
+
+    return type(optimizer).from_config(without_schedule(optimizer).get_config())
+
+
 def config_of(configured: Any) -> dict[str, Any]:
     """Return a loss's, a regularizer's or a schedule's settings. Keras 3.12's `get_config` omits some of a loss's."""
     return {**getattr(configured, "_fn_kwargs", {}), **configured.get_config()}

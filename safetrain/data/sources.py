@@ -36,6 +36,7 @@ class Batching:
     steps: int | None = None
     training: bool = False
     shuffle: bool | str = False
+    shuffle_was_passed: bool = False
     seed: int = 0
     drop_remainder: bool = False
     class_weight: Any = None
@@ -122,7 +123,8 @@ def _stream(data: Any, how: Batching) -> Source:
         raise ValueError(f"`drop_remainder` applies to arrays, and a {kind} is already batched. Drop it there.")
     if how.class_weight is not None and kind in ("generator", "data loader"):
         raise ValueError(f"`class_weight` can't be used with a {kind}. Have it yield (x, y, sample_weight).")
-    if how.shuffle and not is_shuffled_here(data):
+    # Keras warns of its default too, but a hand-written loop never had one.
+    if how.shuffle and not is_shuffled_here(data) and (how.shuffle_was_passed or not how.for_function):
         warn(
             f"`shuffle=True` is ignored, since a {kind} sets its own order. Shuffle there, and pass shuffle=False.",
             UserWarning,

@@ -37,12 +37,28 @@ class StandIn(keras.Model):
         for variable, value in zip(self.tracked().all_weights, weights, strict=True):
             assign(variable, value)
 
+    def save_own_variables(self, store: Any) -> None:
+        for name, variable in self._outside_layers().items():
+            store[name] = view(variable)
+
+    def load_own_variables(self, store: Any) -> None:
+        for name, variable in self._outside_layers().items():
+            assign(variable, store[name][()])
+
+    def _outside_layers(self) -> dict[str, Any]:
+        """Return the variables of a `tf.Module`, and bare ones, which Keras's saving wouldn't find."""
+        tracked = self.tracked()
+        loose = [each for name, group in tracked.weights.items() if name not in tracked.layers for each in group]
+        return {f"{number:06}": variable for number, variable in enumerate(loose)}
+
 
 class _NoSingleOptimizer:
     """The `model.optimizer` of a step that has none or several. Using it raises an error that says so."""
 
     def __init__(self, count: int) -> None:
         vars(self)["_count"] = count
+        if not count:  # BackupAndRestore asks, and there is nothing to build
+            vars(self)["built"] = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

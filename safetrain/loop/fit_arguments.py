@@ -2,18 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 
 from safetrain import arguments
-from safetrain.data import nests
 from safetrain.data.sources import DEFAULT_BATCH_SIZE, Batching, stream_kind
 from safetrain.data.table import Table
+from safetrain.loop.validation import OwnEvaluate
 from safetrain.messages import warn
-from safetrain.steps.base import Logs
 from safetrain.steps.runner import Runner
 
 
@@ -25,7 +23,7 @@ class HeldOut:
     data: Any
     batching: Batching
     frequency: int | list[int]
-    own_evaluate: Callable[[Any], Logs] | None
+    own_evaluate: OwnEvaluate | None
 
 
 @dataclass(frozen=True)
@@ -79,16 +77,3 @@ def split_off(data: Any, share: Any) -> tuple[Table, Table]:
     if not isinstance(share, numbers.Real) or not math.isfinite(share):
         raise ValueError(f"`validation_split` must be a share between 0 and 1, but is {share!r}.")
     return data.split(float(share))
-
-
-def overridden_evaluate(model: Any, data: Any, first_row: int, how: Batching) -> Callable[[Any], Logs] | None:
-    """Keras validates through `model.evaluate`, so return a call of that if it is the user's own."""
-    if getattr(getattr(model, "evaluate", None), "__module__", "keras.").startswith("keras."):
-        return None
-
-    def tail(array: Any) -> Any:
-        return array if array is None else getattr(array, "iloc", array)[first_row:]
-
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(nests.map_leaves(tail, data) if first_row else data)
-    given = {"x": x, "y": y, "sample_weight": weights, "batch_size": how.batch_size, "steps": how.steps}
-    return lambda callbacks: model.evaluate(**given, callbacks=callbacks, return_dict=True)

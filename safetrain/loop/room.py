@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from safetrain._private import models
 from safetrain.memory import MemoryGuard
 from safetrain.state.variables import nbytes
 from safetrain.tracing.devices import has_gpu
@@ -26,6 +27,10 @@ def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, optimizers: S
 
 
 def _slots_a_weight(optimizer: keras.Optimizer) -> int:
-    twin, weight = type(optimizer).from_config(optimizer.get_config()), keras.Variable("zeros", (3, 5), name="weight")
-    twin.build([weight])
+    weight = keras.Variable("zeros", (3, 5), name="weight")
+    try:
+        twin = models.unbuilt_twin(optimizer)
+        twin.build([weight])
+    except Exception:  # a user's optimizer need not survive `get_config`, and an estimate is no reason to stop
+        return 0
     return sum(slot.shape == weight.shape for slot in twin.variables)

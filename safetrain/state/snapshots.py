@@ -129,9 +129,10 @@ def _optimizer_values(optimizer: keras.Optimizer, saved: dict[str, Any]) -> list
     values = saved["values"]
     if optimizer.built and saved["of"] is None:  # not every slot starts at zero, so ask a twin
         with models.strategy_of(optimizer).scope():
-            twin = type(optimizer).from_config(optimizer.get_config())
+            twin = models.unbuilt_twin(optimizer)
             twin.build(models.optimized_variables(optimizer))
-        values = {**dict(zip(_keys(twin), map(view, twin.variables), strict=True)), **values}
+        initial = dict(zip(_keys(twin), map(view, twin.variables), strict=True))
+        values = {**{key: initial[key] for key in initial if key.startswith("slot")}, **values}
     if set(values) != set(_keys(optimizer)):
         raise ValueError(
             f"The snapshot's optimizer has {len(values)} variables, and this {type(optimizer).__name__} has "

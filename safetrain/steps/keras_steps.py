@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from safetrain._private import graphs, models
+from safetrain._private import graphs, keras_methods, models
 from safetrain.data.layout import Layout
 from safetrain.distribute.replicas import Replicas
 from safetrain.state.closures import ClosureScan
@@ -30,6 +30,8 @@ class KerasStep(Step):
         return self._model
 
     def body(self, batch: Any) -> Any:
+        if self.name != "predict_step":
+            self._require_targets(batch)
         return getattr(self._model, self.name)(batch)
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
@@ -100,3 +102,12 @@ class KerasStep(Step):
         if jit is Jit.AUTO and has_gpu():
             return Jit.OFF, "the model has jit_compile=False"
         return jit, reason
+
+    def _require_targets(self, batch: Any) -> None:
+        model = self._model
+        is_stock = all(keras_methods.is_stock(model, name) for name in (self.name, "compute_loss"))
+        if is_stock and model.loss is not None and keras.utils.unpack_x_y_sample_weight(batch)[1] is None:
+            raise ValueError(
+                "There are no targets, and the model's compiled loss needs them. Pass `y` beside `x`, or have the data "
+                "set yield (x, y). For an autoencoder, pass the inputs twice."
+            )

@@ -62,6 +62,12 @@ class Runners:
         self._place()
         return self._predict
 
+    def model_behind(self, method: str) -> Any:
+        """Return the model, if the trainer's `method` runs the model's own step rather than a function."""
+        runner = self._train if method in ("fit", "train_on_batch") else self._test
+        runner = self._predict if method.startswith("predict") else runner
+        return runner and runner.step.model
+
     def read_by_step(self) -> ClosureScan:
         """Return what a training function reads from outside; nothing, for a compiled model."""
         step = self._train and self._train.step

@@ -1,0 +1,80 @@
+"""Keras's own `fit`, `evaluate`, `predict` and `*_on_batch`, and a way to take the calls that reach them.
+
+A library that wraps one keeps the function itself, so replacing the class's attribute would miss it. The function's
+code is replaced instead.
+"""
+
+import contextlib
+import functools
+import gc
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from safetrain._private import scopes
+from safetrain._private.access import Module, needed
+
+trainer = Module("keras.src.backend.tensorflow.trainer")
+
+NAMES = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+CACHED_VALIDATION = "_use_cached_eval_dataset"
+"""The keyword by which Keras's `fit` tells its `evaluate` to use the validation data that `fit` has opened."""
+
+Route = Callable[[Any, str], Callable[..., Any] | None]
+
+
+def is_stock(model: Any, name: str) -> bool:
+    """Tell whether a model's method is Keras's alone. `functools.wraps` hides a wrapper's module, not its globals."""
+    method = getattr(model, name)
+    method = getattr(method, "__func__", method)
+    while getattr(method, "__globals__", {}).get("__name__", "").startswith("keras.src."):
+        if (method := getattr(method, "__wrapped__", None)) is None:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def diverted(route: Route) -> Iterator[None]:
+    """Send each call to `route(model, name)`, in every thread; or, where that returns None, on to Keras's code."""
+    with scopes.patched(diverted, functools.partial(_install, route)):
+        yield
+
+
+@needed
+def _install(route: Route) -> Callable[[], None]:
+    with contextlib.ExitStack() as undo:
+        for name in NAMES:
+            function = _innermost(name)
+            own = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+            vars(function)["__signature__"] = inspect.signature(function)
+            undo.callback(vars(function).pop, "__signature__")
+            # In this order, another thread never calls the new code without its default.
+            undo.callback(setattr, function, "__kwdefaults__", None)
+            function.__kwdefaults__ = {"safetrain": functools.partial(_dispatch, route, name, own)}
+            undo.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = _forward.__code__
+        return undo.pop_all().close
+
+
+def _forward(self: Any, /, *args: Any, safetrain: Any, **kwargs: Any) -> Any:
+    return safetrain(self, args, kwargs)
+
+
+def _dispatch(route: Route, name: str, own: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    return (route(model, name) or functools.partial(own, model))(*args, **kwargs)
+
+
+@functools.cache
+def _innermost(name: str) -> types.FunctionType:
+    """Find the function that Keras's source defines, even where a patch has taken its place in the class."""
+    namespace = vars(trainer.imported)
+
+    def is_it(found: Any) -> bool:
+        return isinstance(found, types.FunctionType) and found.__globals__ is namespace and found.__name__ == name
+
+    defining = next(kind for kind in keras.Model.__mro__ if kind.__module__ == trainer.imported.__name__)
+    unwrapped = inspect.unwrap(getattr(defining, name))
+    return unwrapped if is_it(unwrapped) else next(filter(is_it, gc.get_referrers(namespace)))

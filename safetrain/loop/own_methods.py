@@ -1,0 +1,110 @@
+"""A model's own `fit` and its kin: they run, and the call that reaches Keras's method lands in our loop.
+
+A keras-hub Task preprocesses in such a method, and MLflow's autolog wraps one.
+"""
+
+import contextlib
+import contextvars
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from safetrain._private import keras_methods
+
+Methods = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Landing:
+    """Where Keras's methods of one model lead, for the length of one call."""
+
+    model: Any
+    called: str
+    methods: Methods
+    reached: set[str] = field(default_factory=set)
+
+
+_landing: contextvars.ContextVar[Landing | None] = contextvars.ContextVar("landing", default=None)
+
+
+def is_due(model: Any, name: str) -> bool:
+    """Tell whether a trainer must call the model's method: it is the user's, and isn't what called the trainer."""
+    return model is not None and not keras_methods.is_stock(model, name) and not _is_running(model, name)
+
+
+def awaited(model: Any, name: str) -> Callable[..., Any] | None:
+    """Return where this method is to land, if a trainer has called it. It may reach a trainer in place of Keras."""
+    landing = _landing.get()
+    return _route(model, name) if landing and landing.called == name else None
+
+
+def call(model: Any, name: str, methods: Methods, /, *args: Any, **kwargs: Any) -> tuple[Any, set[str]]:
+    """Call the model's own method, with `methods` in place of Keras's. Return its result, and those that it reached."""
+    landing = Landing(model, name, methods)
+    with keras_methods.diverted(_route), _landing_on(landing):
+        return getattr(model, name)(*args, **kwargs), landing.reached
+
+
+def names(method: Callable[..., Any], keyword: str) -> bool:
+    return keyword in inspect.signature(method).parameters
+
+
+def takes_any_keyword(method: Callable[..., Any]) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(method).parameters.values())
+
+
+def _route(model: Any, name: str) -> Callable[..., Any] | None:
+    landing = _landing.get()
+    if landing is None or landing.model is not model or name not in landing.methods:
+        return None
+
+    def land(*args: Any, **kwargs: Any) -> Any:
+        landing.reached.add(name)
+        with _landing_on(None):  # a callback that calls the model gets Keras's method, as in any other fit
+            return landing.methods[name](*args, **kwargs)
+
+    return land
+
+
+@contextlib.contextmanager
+def _landing_on(landing: Landing | None) -> Iterator[None]:
+    token = _landing.set(landing)
+    try:
+        yield
+    finally:
+        _landing.reset(token)
+
+
+def _is_running(model: Any, name: str) -> bool:
+    """A method that uses a trainer itself has done its part already, and would do it twice."""
+    on_instance = list(_functions(vars(model).get(name)))
+    on_classes = [function for kind in type(model).__mro__ for function in _functions(vars(kind).get(name))]
+    return any(
+        any(_runs(frame, function) for function in on_instance)
+        or (any(_runs(frame, function) for function in on_classes) and _is_about(frame.f_locals, model))
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if not frame.f_globals.get("__name__", "").startswith(("keras.src.", "safetrain."))
+    )
+
+
+def _functions(method: Any) -> Iterator[Any]:
+    while method is not None:
+        if hasattr(method, "__code__"):
+            yield method
+        method = getattr(method, "__wrapped__", None) or getattr(method, "func", None)
+
+
+def _runs(frame: FrameType, function: Any) -> bool:
+    """All that one decorator makes share their code, and differ in their closures."""
+    return frame.f_code is function.__code__ and all(
+        frame.f_locals.get(name) is value for name, value in inspect.getclosurevars(function).nonlocals.items()
+    )
+
+
+def _is_about(variables: Mapping[str, Any], model: Any) -> bool:
+    """A method has the model as `self`, and a wrapper has it at the front of `*args`."""
+    return any((value[0] if type(value) is tuple and value else value) is model for value in variables.values())
