@@ -1,15 +1,20 @@
 """Signals as a flag, read between blocks, where the state is whole."""
 
+import os
 import signal
 import threading
 from types import FrameType, TracebackType
 from typing import Any
 
+_holding: list["Signals"] = []
+_forking = threading.local()
+
 
 class Signals:
     """The handlers that hold a signal back until the state is whole.
 
-    They take Ctrl-C, and with `terminations` also SIGTERM and SIGUSR1. A second Ctrl-C aborts at once.
+    They take Ctrl-C, and with `terminations` also SIGTERM and SIGUSR1. A second Ctrl-C aborts at once. A process
+    that is forked meanwhile gets the program's own handlers back.
     """
 
     def __init__(self, *, terminations: bool) -> None:
@@ -19,6 +24,7 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
+            _holding.append(self)
             for number in (getattr(signal, name) for name in self._names if hasattr(signal, name)):
                 handler = signal.getsignal(number)
                 # A program that handles Ctrl-C itself, or ignores a signal, keeps its way.
@@ -33,6 +39,8 @@ class Signals:
     ) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if self in _holding:
+            _holding.remove(self)
         if self.received and error is None:  # it came after the last block
             raise self.answer()
 
@@ -49,3 +57,28 @@ class Signals:
         if number == signal.SIGINT and self.received is not None:
             raise KeyboardInterrupt
         self.received = signal.Signals(number)
+
+
+def _block_for_fork() -> None:
+    """Python drops a signal that reaches a child before its first line. A blocked one waits for its handler."""
+    held = {number for each in _holding for number in each._previous}
+    _forking.blocked = held and held - signal.pthread_sigmask(signal.SIG_BLOCK, held)
+
+
+def _unblock() -> None:
+    if blocked := getattr(_forking, "blocked", None):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+
+
+def _let_go_in_child() -> None:
+    """No loop in the child would ever read the flag."""
+    while _holding:
+        holder = _holding.pop()
+        for number, handler in holder._previous.items():
+            if signal.getsignal(number) == holder._note:
+                signal.signal(number, handler)
+    _unblock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_block_for_fork, after_in_parent=_unblock, after_in_child=_let_go_in_child)
