@@ -16,6 +16,7 @@ from safetrain.loop.start import FreshStart, ResumedStart
 from safetrain.loop.stops import Stops
 from safetrain.loop.validation import Validation
 from safetrain.memory import MemoryGuard
+from safetrain.resume.backups import warn_if_best_is_at_risk
 from safetrain.resume.checkpointer import Checkpointer
 from safetrain.resume.run import Run
 from safetrain.resume.series import Series
@@ -38,6 +39,7 @@ def open_fit(
             validation = Validation(held_out.runner, feeds[1], held_out.frequency, held_out.own_evaluate)
         params = {"verbose": given.verbose, "epochs": given.epochs.stop, "steps": feed.steps}
         callbacks = callback_list(given.callbacks, host, step.workers, history=True, **params)
+        warn_if_best_is_at_risk(callbacks.callbacks, series.options)
         run = Run(host, runners, active, feeds, callbacks, given.epochs, given.settings(), seed)
 
         checkpointer = Checkpointer(series, run)
