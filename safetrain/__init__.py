@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from safetrain.runs.cleanup import cleanup, run_scope
     from safetrain.runs.isolated import isolated
     from safetrain.state.checkpoints import Checkpoint
+    from safetrain.state.loading import load_weights
     from safetrain.state.state_buffer import StateBuffer
     from safetrain.steps.decorator import step
     from safetrain.trainer import SafeTrainer
@@ -36,6 +37,7 @@ __all__ = [
     "cleanup",
     "diagnose",
     "isolated",
+    "load_weights",
     "memory_usage",
     "run_scope",
     "safe_dataset",
@@ -50,6 +52,7 @@ _HOMES = {
     "step": "safetrain.steps.decorator",
     "StateBuffer": "safetrain.state.state_buffer",
     "Checkpoint": "safetrain.state.checkpoints",
+    "load_weights": "safetrain.state.loading",
     "MemoryGuard": "safetrain.memory",
     "memory_usage": "safetrain.memory",
     "cleanup": "safetrain.runs.cleanup",

@@ -1,12 +1,14 @@
-"""The command line: `safetrain run`, `safetrain doctor` and `safetrain info`. It never imports TensorFlow."""
+"""The command line: `safetrain run`, `doctor`, `inspect` and `info`. It never imports TensorFlow."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 
 import safetrain
 from safetrain import info, metal
 from safetrain.doctor import command as doctor
+from safetrain.errors import CheckpointError
 from safetrain.memory import format_size, memory_usage
 from safetrain.messages import tell
 from safetrain.runs import command_line
@@ -21,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_run(subparsers)
     doctor.add_parser(subparsers)
+    _add_inspect(subparsers)
     _add_info(subparsers)
     args = parser.parse_args(argv)
     return args.handler(args)
@@ -46,6 +49,30 @@ def _add_run(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         return Supervisor([sys.executable, *script], limit=args.memory_limit, restarts=args.restarts).run()
 
     parser.set_defaults(handler=run)
+
+
+def _add_inspect(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "inspect",
+        help="show what a checkpoint directory holds",
+        description="Show each fit's position, History and sizes, and check each file. It exits with 1 if a file isn't "
+        "sound, and with 2 if there are none.",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with the whole History")
+    parser.add_argument("directory", metavar="DIR", help="a checkpoint directory, or one file of it")
+
+    def show(args: argparse.Namespace) -> int:
+        from safetrain.state import inspection  # the other commands start without NumPy
+
+        try:
+            report = inspection.inspect(args.directory)
+        except CheckpointError as error:
+            tell(str(error))
+            return 2
+        print(json.dumps(report) if args.json else inspection.to_text(report))
+        return 0 if inspection.is_sound(report) else 1
+
+    parser.set_defaults(handler=show)
 
 
 def _add_info(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

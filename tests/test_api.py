@@ -26,6 +26,7 @@ SIGNATURES = {
     "Checkpoint": "(directory, track)",
     "Checkpoint.save": "(self, step)",
     "Checkpoint.restore": "(self)",
+    "load_weights": "(model, path)",
     "cleanup": "()",
     "run_scope": "(fn=None)",
     "isolated": "(fn=None, *, memory_limit=None, timeout=None, restarts=0)",

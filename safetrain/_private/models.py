@@ -116,6 +116,12 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 
 @needed
+def own_weights_and_layers(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.Layer]]:
+    """Return the weights and the layers that a layer holds itself, and not through another."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables], list(layer._layers)
+
+
+@needed
 def backend_variable(variable: keras.Variable) -> Any:
     """Return the `tf.Variable`, where `.value` may give a cast copy."""
     return variable._value

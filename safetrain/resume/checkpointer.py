@@ -70,6 +70,7 @@ class Checkpointer:
             "seed": run.seed,
             "orders": self.identity.orders,
             "position": at.to_stored(),
+            "finished": at.is_finished(run.epochs),
             "plans": [runner.planner.decision.to_stored() for runner in run.active],
             "callbacks": callback_state.collect(run.callbacks.callbacks),
         }

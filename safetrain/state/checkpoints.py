@@ -1,28 +1,33 @@
 """Tracked state into a checkpoint and back, and `Checkpoint`, for a loop that stays the user's."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from safetrain import arguments
 from safetrain.errors import CheckpointError
 from safetrain.memory import report_progress
+from safetrain.messages import warn
+from safetrain.state import contents
 from safetrain.state.archive import Archive, check_storable
 from safetrain.state.locks import DirectoryLock
-from safetrain.state.store import Store, writable_directory
+from safetrain.state.store import LOOP, Store, series_in, writable_directory
 from safetrain.state.tracked import Tracked, check_track, get_state, set_state
-from safetrain.state.variables import describe, global_seed_state, raw, variables_of, view
+from safetrain.state.variables import assign, describe, global_seed_state, name_of, raw, variables_of, view
 
 
 def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: bool = False) -> Path:
+    groups = _groups(tracked)
     own = {
         "objects": [get_state(item) for item in tracked.objects.values()],
         "optimized": [tracked.optimized(optimizer) for optimizer in tracked.optimizers.values()],
+        "models": contents.record(tracked, groups),
     }
-    return store.write({**state, **own}, _groups(tracked), alone=alone)
+    return store.write({**state, **own}, {name: _values(group) for name, group in groups.items()}, alone=alone)
 
 
 def read_along(tracked: Tracked) -> None:
@@ -48,7 +53,10 @@ def mismatch(saved: Archive, tracked: Tracked) -> str | None:
 
 def load(saved: Archive, tracked: Tracked) -> None:
     """Put back the state of a checkpoint that has no `mismatch`."""
-    saved.load(_groups(tracked))
+    groups = _groups(tracked).items()
+    saved.read(
+        (pair for name, group in groups for pair in zip(group, saved.variables.get(name, []), strict=True)), assign
+    )
     for item, state in zip(tracked.objects.values(), saved.state["objects"], strict=True):
         set_state(item, state)
 
@@ -71,8 +79,12 @@ def _groups(tracked: Tracked) -> dict[str, list[Any]]:
     }
 
 
+def _values(variables: list[Any]) -> Iterator[tuple[str, str, np.ndarray]]:
+    return ((name_of(variable), describe(variable), view(variable)) for variable in variables)
+
+
 def _group_mismatch(name: str, saved: Archive, variables: list[Any]) -> str | None:
-    stored = saved.variables[name]
+    stored = saved.variables.get(name, [])
     for entry, variable in zip(stored, variables, strict=False):
         if entry["is"] != describe(variable):
             return f"its `{entry['name']}` is {entry['is']}, and this run's is {describe(variable)}"
@@ -99,7 +111,7 @@ class Checkpoint:
         if not self._track:
             raise ValueError("`track` is empty, so there is nothing to save. Pass [model, optimizer], for example.")
         check_objects(self._track)
-        self._store = Store(writable_directory("directory", directory), "loop")
+        self._store = Store(writable_directory("directory", directory), LOOP)
         self._lock: DirectoryLock | None = None
         self._restored = False
 
@@ -120,6 +132,12 @@ class Checkpoint:
         """Put the newest checkpoint's state back, and return its step; or return 0 if there is none."""
         tracked = self._tracked()
         if (saved := self._own_latest(tracked, needed=True)) is None:
+            if series_in(directory := self._store.directory):
+                warn(
+                    f"{directory} holds the checkpoints of a `fit` and none of a loop, so nothing is restored. To get "
+                    f"the fit's weights, call safetrain.load_weights(model, {str(directory)!r}). Give a loop its own "
+                    "directory."
+                )
             return 0
         load(saved, tracked)
         self._restored = True

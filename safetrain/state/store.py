@@ -12,9 +12,12 @@ from typing import Any
 from safetrain.errors import CheckpointError
 from safetrain.messages import warn
 from safetrain.state import archive
-from safetrain.state.archive import Archive, Damaged
+from safetrain.state.archive import Archive, Variables
+from safetrain.state.entries import Damaged
 
+LOOP = "loop"
 _KEPT = 2
+_NAME = re.compile(r"safetrain-(?P<series>loop|fit(?P<fit>\d+))-(?P<number>\d{8,})\.npz")
 
 
 def writable_directory(name: str, directory: Any) -> Path:
@@ -40,33 +43,18 @@ class Store:
     """One series of checkpoint files. It touches only `safetrain-<series>-<number>.npz`, and their unfinished forms."""
 
     def __init__(self, directory: Path, series: str) -> None:
-        self.directory, self._prefix = directory, f"safetrain-{series}-"
+        self.directory, self._series, self._prefix = directory, series, f"safetrain-{series}-"
         self._damaged: set[Path] = set()
 
     def latest(self, *, needed: bool = True) -> Archive | None:
         """Return the newest whole checkpoint. If all are damaged and one is `needed`, that is an error."""
-        faults = []
-        for path in reversed(self._paths()):
-            try:
-                found = Archive(path)
-            except Damaged as damage:
-                self._damaged.add(path)
-                faults.append(f"{path} is damaged ({damage})")
-                continue
-            if faults and needed:
-                warn(f"{'; '.join(faults)}. Falling back to {path.name}.")
-            return found
-        if faults and needed:
-            raise CheckpointError(
-                f"{'; '.join(faults)}, and there is no earlier checkpoint. Remove it to start afresh."
-            )
-        return None
+        return _newest_sound(self._paths(), self._damaged, "Remove it to start afresh." if needed else None)
 
-    def write(self, state: Mapping[str, Any], variables: Mapping[str, Sequence[Any]], *, alone: bool = False) -> Path:
+    def write(self, state: Mapping[str, Any], variables: Variables, *, alone: bool = False) -> Path:
         """Add a checkpoint, and only then remove old ones: all of them, if it is to stand `alone`."""
         earlier = self._paths()
         whole = [old for old in earlier if old not in self._damaged]
-        path = self.directory / f"{self._prefix}{self._number(earlier[-1]) + 1 if earlier else 1:08}.npz"
+        path = self.directory / f"{self._prefix}{_number(earlier[-1]) + 1 if earlier else 1:08}.npz"
         unfinished = self.directory / f"{self._prefix}unfinished"
         try:
             with open(unfinished, "wb") as file:
@@ -89,13 +77,65 @@ class Store:
         return path
 
     def _paths(self) -> list[Path]:
-        pattern = re.compile(rf"{self._prefix}\d{{8,}}\.npz")
-        return sorted(
-            (path for path in self.directory.glob(f"{self._prefix}*") if pattern.fullmatch(path.name)), key=self._number
-        )
+        return series_in(self.directory).get(self._series, [])
 
-    def _number(self, path: Path) -> int:
-        return int(path.stem.removeprefix(self._prefix))
+
+def series_in(directory: Path) -> dict[str, list[Path]]:
+    """Return each series' files, oldest first. The fits come in their order, and then a loop."""
+    series: dict[str, list[Path]] = {}
+    named = filter(None, (_NAME.fullmatch(path.name) for path in directory.glob("safetrain-*")))
+    for name in sorted(named, key=lambda name: (float(name["fit"] or "inf"), int(name["number"]))):
+        series.setdefault(name["series"], []).append(directory / name[0])
+    return series
+
+
+def files_at(path: Any) -> dict[str, list[Path]]:
+    """Return the series in a directory that the user has named, or one file as a series. There is at least one."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"`path` must be a path, but is {path!r:.80}.")
+    path = Path(path).expanduser().absolute()
+    try:
+        if path.is_file():
+            return {name["series"] if (name := _NAME.fullmatch(path.name)) else path.stem: [path]}
+        inside = [each for each in sorted(path.iterdir()) if os.path.isdir(each)]
+    except OSError as error:
+        raise CheckpointError(f"{path} can't be read: {error.strerror}. Pass a run's `checkpoint_dir`.") from error
+    if series := series_in(path):
+        return series
+    nearby = next((f", such as {each}" for each in inside if series_in(each)), "")
+    raise CheckpointError(
+        f"{path} holds no checkpoints, which are named like safetrain-fit1-00000001.npz. "
+        f"Pass a run's `checkpoint_dir`{nearby}."
+    )
+
+
+def newest_sound(paths: Sequence[Path]) -> Archive:
+    """Return the last of these files that is sound, with a warning if it isn't the last of all."""
+    found = _newest_sound(paths, set(), "Pass a sound one, which `safetrain inspect` shows.")
+    assert found is not None
+    return found
+
+
+def _newest_sound(paths: Sequence[Path], damaged: set[Path], fix: str | None) -> Archive | None:
+    """Add those passed over to `damaged`. Without a `fix` to offer, damage is neither a warning nor an error."""
+    faults = []
+    for path in reversed(paths):
+        try:
+            found = Archive(path)
+        except Damaged as damage:
+            damaged.add(path)
+            faults.append(f"{path} is damaged ({damage})")
+            continue
+        if faults and fix:
+            warn(f"{'; '.join(faults)}. Falling back to {path.name}.")
+        return found
+    if faults and fix:
+        raise CheckpointError(f"{'; '.join(faults)}, and there is no earlier checkpoint. {fix}")
+    return None
+
+
+def _number(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])
 
 
 def _sync(descriptor: int) -> None:

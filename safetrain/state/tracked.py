@@ -42,6 +42,7 @@ class Tracked:
     """Variables that a trace uses and no known object owns, such as Keras's global seed."""
     objects: dict[str, Any] = field(default_factory=dict)
     layers: dict[str, keras.Layer] = field(default_factory=dict)
+    modules: dict[str, tf.Module] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -64,6 +65,7 @@ class Tracked:
             if isinstance(owner, tf.Module) or any(owner is item for item in track.values()):
                 owners.update(_held_by(name, owner, {id(known) for known in owners.values()}))
         state.layers = {name: owner for name, owner in owners.items() if isinstance(owner, keras.Layer)}
+        state.modules = _once(owners, tf.Module)
         compiled = {f"{name}.optimizer": getattr(layer, "optimizer", None) for name, layer in state.layers.items()}
         state.optimizers = _once({**compiled, **owners}, keras.Optimizer)
         kept = [metric for layer in state.layers.values() for metric in layer.metrics] if metrics is None else metrics

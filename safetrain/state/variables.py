@@ -42,6 +42,10 @@ def distinct(variables: Iterable[Any], seen: set[int]) -> list[Any]:
     return fresh
 
 
+def name_of(variable: Any) -> str:
+    return getattr(variable, "path", variable.name)
+
+
 def describe(variable: Any) -> str:
     """Return a variable's or an array's dtype and shape, such as "float32[3, 4]"."""
     dtype = tf.string if getattr(variable.dtype, "kind", "") in ("O", "S") else tf.as_dtype(variable.dtype)

@@ -143,6 +143,8 @@ def test_a_models_layers_weights_and_compilation():
     dense, first = model.layers[0], models.compilation(model)
     dense.trainable = False
     assert {model, dense} <= set(models.all_layers(model)) and models.own_weights(dense)[0] is dense.kernel
+    assert dense in models.own_weights_and_layers(model)[1] and not models.own_weights_and_layers(model)[0]
+    assert [weight.name for weight in models.own_weights_and_layers(dense)[0]] == ["kernel", "bias"]
     assert isinstance(models.backend_variable(dense.kernel), tf.Variable)
     assert models.logs_in_order(model, {"a": 2, "loss": 1}) == [1, 2]
     model.compile("sgd", "mse")

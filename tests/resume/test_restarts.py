@@ -31,14 +31,14 @@ def test_the_leaking_example_finishes_bit_identically_through_restarts(undisturb
 
 
 def killed_job(folder, epoch, delay, in_mid_write):
-    from safetrain.state import archive
+    from safetrain.state import checkpoints
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
     def arm(now, logs):
         if now == epoch and in_mid_write:
-            archive.view = lambda variable: die()
+            checkpoints.view = lambda variable: die()
         elif now == epoch:
             threading.Timer(delay, die).start()
 

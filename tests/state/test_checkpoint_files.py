@@ -103,7 +103,7 @@ def test_every_dtype_is_stored_and_the_file_opens_without_pickle():
     assert repr(box.state) == repr(state)
     assert_identical([variable.numpy() for variable in variables], [value.numpy() for value in values])
     with np.load(path, allow_pickle=False) as stored:
-        assert json.loads(stored["manifest.json"])["format"] == 1 and all(stored[name] is not None for name in stored)
+        assert json.loads(stored["manifest.json"])["format"] == 2 and all(stored[name] is not None for name in stored)
 
 
 def saved_twice():
@@ -146,9 +146,9 @@ def test_a_newer_format_or_other_variables_are_refused_and_never_overwritten():
         with pytest.raises(CheckpointError, match=r"float32\[300\].*float32\[4\]"):
             action(Checkpoint("run", tf.Variable(tf.zeros(4))))
     with zipfile.ZipFile(newer, "w") as archive:
-        archive.writestr("manifest.json", '{"format": 2}')
+        archive.writestr("manifest.json", '{"format": 3}')
     for action in (Checkpoint.restore, lambda checkpoint: checkpoint.save(9)):
-        with pytest.raises(CheckpointError, match=r"format 2.*Upgrade"):
+        with pytest.raises(CheckpointError, match=r"format 3.*Upgrade"):
             action(Checkpoint("run", weight))
     assert len(list(Path("run").glob("*.npz"))) == 2
 

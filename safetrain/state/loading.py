@@ -1,0 +1,200 @@
+"""`load_weights`: a checkpoint's weights into a model, with no data and no `fit`."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from safetrain._private import models
+from safetrain.errors import CheckpointError
+from safetrain.messages import tell, warn
+from safetrain.state import contents
+from safetrain.state.archive import MALFORMED, Archive
+from safetrain.state.contents import Address, Match, Misfit
+from safetrain.state.places import Places
+from safetrain.state.store import LOOP, files_at, newest_sound
+from safetrain.state.variables import assign, describe, name_of, raw
+
+_RETRIES = 3
+_Slot = tuple[Any, dict[str, Any]]
+
+
+def load_weights(model: Any, path: str | os.PathLike[str]) -> Path:
+    """Load a checkpoint's weights into a built model, and return the file that they came from.
+
+    A finished fit gives the weights that it ended with. A compiled model also gets its optimizer's state, if that is
+    of the same kind and for the same weights; its learning rate stays as compiled.
+
+    Args:
+        model: A Keras model or layer, or a `tf.Module`. Where the run had several of one form, a dict of them under
+            the names that it knew them by, such as `{"target": model}`.
+        path: One checkpoint file, or a directory, from which the last fit's newest sound one is taken.
+
+    Raises:
+        CheckpointError: If there is no sound checkpoint, or it doesn't fit. The model is then as it was.
+    """
+    wanted = dict(model) if isinstance(model, Mapping) else {None: model}
+    if not wanted or not all(isinstance(each, (keras.Layer, tf.Module)) for each in wanted.values()):
+        raise TypeError(
+            f"`model` must be a Keras model or layer, a tf.Module, or a dict of them, but is {model!r:.80}. "
+            "The call is load_weights(model, path)."
+        )
+    for _ in range(_RETRIES):
+        series = files_at(path)
+        try:
+            return _load(wanted, series)
+        except CheckpointError:
+            if files_at(path) == series:  # or else a live run has replaced the files meanwhile
+                raise
+    return _load(wanted, files_at(path))
+
+
+def _load(wanted: Mapping[Any, Any], series: Mapping[str, list[Path]]) -> Path:
+    source, matches = _choose(wanted, series)
+    pairs = list(zip(wanted.values(), matches, strict=True))
+    slots = [source.slots(model, match) for model, match in pairs]
+    source.assign([pair for match in matches for pair in match], [slot for each in slots for slot in each or ()])
+    for model, match in pairs:
+        _finish(model, match)
+    if None in slots:
+        tell(
+            f"the weights are loaded from {source.saved.path}, but not the optimizer's state, as the run had no "
+            "optimizer like this one for the same weights"
+        )
+    return source.saved.path
+
+
+def _finish(model: Any, match: Match) -> None:
+    """Do what follows from new weights, and say if one wasn't loaded."""
+    places, loaded = Places.of(model), {id(raw(variable)) for variable, _ in match}
+    for layer in (model, *places.inner.values()):
+        if isinstance(layer, keras.layers.Normalization):  # it computes with copies of its weights
+            layer.finalize_state()
+    if unsaved := [place for place, variable in places.weights.items() if id(raw(variable)) not in loaded]:
+        warn(
+            f"The run didn't save the model's `{unsaved[0]}`, so that is left as it was. If the run trains it, list "
+            "its owner in `track`."
+        )
+
+
+def _choose(wanted: Mapping[Any, Any], series: Mapping[str, list[Path]]) -> tuple["_Source", list[Match]]:
+    """Fits follow one another. A loop's checkpoints beside them have no place in that order, so the form decides."""
+    fits = [path for name, paths in series.items() if name != LOOP for path in paths]
+    found, faults = [], []
+    for paths in filter(None, (fits, series.get(LOOP))):
+        source = _Source.read(newest_sound(paths))
+        try:
+            matches = [contents.find(model, name, source.saved, source.models) for name, model in wanted.items()]
+            found.append((source, matches))
+        except Misfit as fault:
+            faults.append(f"{source.saved.path} can't be loaded into this model: {fault}.")
+    if not found:
+        raise CheckpointError(f"{' '.join(faults)} Nothing has been changed.")
+    if len(found) > 1:
+        raise CheckpointError(
+            f"Both a fit and a loop have saved this model, in {' and '.join(str(each.saved.path) for each, _ in found)}"
+            ". Pass the file that you mean."
+        )
+    return found[0]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A checkpoint, with all that loading needs from its manifest, so that a fault in that shows before any change."""
+
+    saved: Archive
+    models: list[contents.Stored] | None
+    optimized: dict[str, list[Address]]
+    """Each built optimizer's group, and the weights that it trains."""
+    averages: dict[Address, dict[str, Any]]
+    best: dict[Address, np.ndarray]
+    """A fit's last checkpoint comes before it puts moving averages, and then EarlyStopping's best, in their place."""
+
+    @classmethod
+    def read(cls, saved: Archive) -> "_Source":
+        try:
+            optimized = {
+                f"optimizer {number}": [("weights", position) for position in positions]
+                for number, positions in enumerate(saved.state["optimized"], 1)
+                if positions and None not in positions
+            }
+            averages = _averages(saved, optimized)
+            ending = (averages, _best(saved)) if _is_finished(saved.state) else ({}, {})
+            return cls(saved, contents.stored_models(saved), optimized, *ending)
+        except MALFORMED as error:
+            raise CheckpointError(
+                f"{saved.path} is damaged (its manifest contradicts itself: {error!r:.200}). Pass another file."
+            ) from error
+
+    def assign(self, match: Match, slots: list[_Slot]) -> None:
+        """The file is opened once for all of them, so a live run can't remove it halfway."""
+        variables = self.saved.variables
+        wanted = [(each, self.averages.get(at, variables[at[0]][at[1]])) for each, at in match if at not in self.best]
+        self.saved.read(wanted + slots, assign)
+        for variable, address in match:
+            if address in self.best:
+                assign(variable, self.best[address])
+
+    def slots(self, model: Any, match: Match) -> list[_Slot] | None:
+        """Pair a compiled optimizer's variables with those of its like for the same weights; None if there is none."""
+        optimizer = getattr(model, "optimizer", None)
+        if not (isinstance(model, keras.Layer) and isinstance(optimizer, keras.Optimizer)):
+            return []
+        addresses = {id(raw(variable)): address for variable, address in match}
+        trained = models.optimized_variables(optimizer) if optimizer.built else model.trainable_variables
+        own = [addresses.get(id(raw(variable))) for variable in trained]
+        groups = [self.saved.variables[group] for group, theirs in self.optimized.items() if theirs == own]
+        # Even an unbuilt optimizer has a counter, whose name begins with the optimizer's.
+        kinds = {_role(name_of(variable)) for variable in optimizer.variables}
+        alike = [group for group in groups if kinds <= {_role(each["name"]) for each in group}]
+        if len(alike) != 1:
+            return None
+        if not optimizer.built:
+            with models.strategy_of(optimizer).scope():
+                optimizer.build(trained)
+        roles = [(_role(name_of(variable)), describe(variable)) for variable in optimizer.variables]
+        if roles != [(_role(each["name"]), each["is"]) for each in alike[0]]:
+            return None
+        pairs = zip(optimizer.variables, alike[0], strict=True)
+        return [(variable, stored) for variable, stored in pairs if variable.name != "learning_rate"]
+
+
+def _role(name: str) -> tuple[str, str]:
+    """Return ("adam", "momentum") for "adam_1/dense_7_kernel_momentum"."""
+    *_, owner, own = ["", *re.sub(r"_\d+(?=/|$)", "", name).split("/")]
+    return owner, own.rpartition("_")[2]
+
+
+def _is_finished(state: Mapping[str, Any]) -> bool:
+    """Format 1 shows only an end that a callback brought about."""
+    position = state.get("position")
+    return bool(position and state.get("finished", position["stopped"] and position["step"] is None))
+
+
+def _averages(saved: Archive, optimized: Mapping[str, list[Address]]) -> dict[Address, dict[str, Any]]:
+    averages: dict[Address, dict[str, Any]] = {}
+    for group, addresses in optimized.items():
+        slots = [each for each in saved.variables[group] if each["name"].endswith("_average")]
+        if [slot["is"] for slot in slots] == [saved.variables["weights"][at]["is"] for _, at in addresses]:
+            averages |= dict(zip(addresses, slots, strict=True))
+    return averages
+
+
+def _best(saved: Archive) -> dict[Address, np.ndarray]:
+    """They come from `get_weights()`: the model's weights, which are first; or with no model, all there are."""
+    states = [each.get("attributes", {}) for each in saved.state["callbacks"].values()]
+    kept = [state["best_weights"] for state in states if "stopped_epoch" in state and state.get("best_weights")]
+    if not kept:
+        return {}
+    best, stored = kept[-1], list(enumerate(saved.variables["weights"]))
+    if len(best) < len(stored):
+        stored = [(position, each) for position, each in stored if contents.SEED not in each["name"]][: len(best)]
+    if [describe(value) for value in best] != [each["is"] for _, each in stored]:
+        return {}
+    return {("weights", position): value for (position, _), value in zip(stored, best, strict=True)}
