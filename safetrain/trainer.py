@@ -77,7 +77,7 @@ class SafeTrainer:
         checkpoint_dir: Where to save the run, and where to resume it from.
         checkpoint_every: "epoch", a number of steps, or a time such as "10min".
         resume: If False, start afresh and replace this run's checkpoints.
-        seed: Seeds the shuffle. Unset, it is drawn so that `keras.utils.set_random_seed` fixes it.
+        seed: Seeds the shuffle and a PyDataset's worker processes. Unset, `keras.utils.set_random_seed` fixes it.
     """
 
     def __init__(

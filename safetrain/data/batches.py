@@ -10,8 +10,10 @@ import tensorflow as tf
 from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
-from safetrain.data.columns import as_numpy, batch_dtype, column_of, is_array
+from safetrain.data.columns import as_numpy, column_of
+from safetrain.data.dtypes import batch_dtype
 from safetrain.data.layout import Form, Layout
+from safetrain.data.sparse_arrays import is_sparse
 
 
 class Batch(NamedTuple):
@@ -75,10 +77,10 @@ def own_copy(leaf: Any, cast: bool) -> Any:
         return np.array(
             leaf, keras.config.floatx() if isinstance(leaf, float) else np.int32 if abs(leaf) < 2**31 else None
         )
-    if is_array(leaf) and not hasattr(leaf, "__array__"):  # a SciPy matrix
+    if not isinstance(leaf, np.ndarray) and is_sparse(leaf):
         column = column_of(leaf, "batch", cast=cast)
         return column.assemble(column.gather(slice(None)), len(column))
-    array = as_numpy(leaf)
+    array = as_numpy(leaf, "batch")
     return array.astype(batch_dtype(array, "batch", cast), order="C")
 
 

@@ -4,12 +4,14 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain.data import frames
 from safetrain.data.buffers import Buffers
+from safetrain.data.dtypes import batch_dtype
 from safetrain.data.layout import Form
+from safetrain.data.sparse_arrays import CompressedRows, compressed_rows, is_sparse
 
 Rows = np.ndarray | slice
 
@@ -37,6 +39,10 @@ class Column(abc.ABC):
 
         It runs on the pipeline's thread, so uses NumPy alone.
         """
+
+    def sample(self, rows: Rows) -> list[np.ndarray]:
+        """Return what stands for these rows in a fingerprint. Checkpoints store that, so it must never change."""
+        return self.gather(rows)
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
         """Make one batch from its parts, eagerly or in a graph."""
@@ -71,49 +77,42 @@ class FrameColumn(Column):
     """A data frame, whose `to_numpy()` would copy all of it as soon as its columns differ in dtype."""
 
     def __init__(self, frame: Any, name: str, cast: bool) -> None:
-        self._frame = frame
-        head = frame.iloc[:1]
-        dtypes = [batch_dtype(values.to_numpy(), f"{name}[{label!r}]", cast) for label, values in head.items()]
-        text = [str(label) for label, dtype in zip(head.columns, dtypes, strict=True) if dtype.kind == "O"]
-        if 0 < len(text) < len(dtypes):
-            raise ValueError(
-                f"`{name}` mixes numbers with the text columns {text}, and one tensor can't hold both. "
-                f"Encode them, drop them, or pass a dict of columns: dict({name})"
-            )
-        floats = cast and any(dtype.kind == "f" for dtype in dtypes)
-        self._dtype = np.dtype(keras.config.floatx()) if floats else np.result_type(*dtypes)
+        self._frame, self._dtype = frame, frames.common_dtype(frame, name, cast)
         self.form = Form.of(np.empty(0, self._dtype))._replace(shape=frame.shape)
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
-        return [np.array(self._frame.iloc[rows].to_numpy(self._dtype), order="C")]
+        return [frames.to_array(self._frame.iloc[rows], self._dtype)]
 
 
 class SparseColumn(Column):
-    """Compressed rows: row `i` has the `values` and inner `coordinates` from `splits[i]` to `splits[i + 1]`."""
+    """A sparse array, whose batches have their entries in row-major order and once each, as sparse ops assume."""
 
-    def __init__(
-        self,
-        splits: np.ndarray,
-        coordinates: np.ndarray,
-        values: np.ndarray,
-        shape: Sequence[int],
-        name: str,
-        cast: bool,
-    ) -> None:
-        self._splits, self._coordinates, self._values = splits, coordinates, DenseColumn(values, name, cast)
-        self.form = Form(self._values.form.dtype, tuple(int(size) for size in shape), sparse=True)
+    def __init__(self, array: CompressedRows, name: str, cast: bool) -> None:
+        self._array, self._dtype = array, batch_dtype(array.values, name, cast)
+        self.form = Form(Form.of(np.empty(0, self._dtype)).dtype, tuple(map(int, array.shape)), sparse=True)
 
     @property
     def part_dtypes(self) -> list[tf.DType]:
         return [tf.int64, self.form.dtype, tf.int64]
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
-        positions, splits = _spans(self._splits, rows)
+        indices, values, shape = self._entries(rows)
+        if self._array.repeats_add_up and not (moves_on := np.diff(indices, axis=0).any(axis=1)).all():
+            starts = np.flatnonzero(np.concatenate([[True], moves_on]))
+            indices, values = indices[starts], np.add.reduceat(values, starts, dtype=values.dtype)
+        return [indices, values.astype(self._dtype, copy=False), shape]
+
+    def sample(self, rows: Rows) -> list[np.ndarray]:
+        indices, values, shape = self._entries(rows)
+        return [indices, values.astype(self._dtype), shape]
+
+    def _entries(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        positions, splits = _spans(self._array.splits, rows)
         count = len(splits) - 1
-        indices = np.column_stack([np.repeat(np.arange(count), np.diff(splits)), self._coordinates[positions]])
-        order = np.lexsort(indices.T[::-1])  # many sparse ops assume row-major order
+        indices = np.column_stack([np.repeat(np.arange(count), np.diff(splits)), self._array.coordinates[positions]])
+        order = np.lexsort(indices.T[::-1])
         shape = np.array([count, *self.form.shape[1:]], np.int64)
-        return [indices[order].astype(np.int64), *self._values.gather(positions[order]), shape]
+        return indices[order].astype(np.int64), self._array.values[positions[order]], shape
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
         indices, values, shape = parts
@@ -156,54 +155,31 @@ class RaggedColumn(Column):
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, (tf.SparseTensor, tf.RaggedTensor)) or hasattr(value, "__array__") or _is_scipy(value)
+    return isinstance(value, tf.RaggedTensor) or hasattr(value, "__array__") or is_sparse(value)
 
 
 def column_of(value: Any, name: str, *, cast: bool = True) -> Column:
     """Wrap an array of any kind. With `cast`, floats are gathered as Keras's `floatx`."""
     if isinstance(value, tf.RaggedTensor):
         return RaggedColumn(value, name, cast)
-    if isinstance(value, tf.SparseTensor):
-        row_ids = np.asarray(value.indices)[:, 0]
-        if (row_ids[1:] < row_ids[:-1]).any():
-            value = tf.sparse.reorder(value)
-        indices, shape = np.asarray(value.indices), value.dense_shape.numpy()
-        splits = np.searchsorted(indices[:, 0], np.arange(shape[0] + 1))
-        return SparseColumn(splits, indices[:, 1:], np.asarray(value.values), shape, name, cast)
-    if _is_scipy(value):
-        matrix = value.tocsr()
-        return SparseColumn(matrix.indptr, matrix.indices[:, None], matrix.data, matrix.shape, name, cast)
-    if hasattr(value, "iloc") and value.ndim == 2:
+    if is_sparse(value):
+        return SparseColumn(compressed_rows(value, name), name, cast)
+    if frames.is_pandas(value) and value.ndim == 2:
         return FrameColumn(value, name, cast)
-    array = as_numpy(value)
+    array = as_numpy(value, name)
     if array.ndim == 0:
         raise ValueError(f"`{name}` is the single value {array}, but needs one row for each sample.")
     # Keras gives a pandas Series the shape (n, 1).
-    return DenseColumn(array[:, None] if hasattr(value, "iloc") else array, name, cast)
+    return DenseColumn(array[:, None] if frames.is_pandas(value) else array, name, cast)
 
 
-def as_numpy(value: Any) -> np.ndarray:
+def as_numpy(value: Any, name: str) -> np.ndarray:
     """Return a view of `value` where its library allows one."""
+    if frames.is_pandas(value):
+        dtype = frames.common_dtype(value, name, cast=False)
+        is_plain = value.ndim == 1 and isinstance(value.dtype, np.dtype)
+        return value.to_numpy() if is_plain else frames.to_array(value, dtype)
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-
-
-def batch_dtype(array: np.ndarray, name: str, cast: bool) -> np.dtype[Any]:
-    """Return the dtype in which an array's rows reach TensorFlow; text travels as objects."""
-    dtype = array.dtype
-    if dtype.kind in "SUT" or (dtype.kind == "O" and all(isinstance(item, (str, bytes)) for item in array.flat)):
-        return np.dtype(object)
-    if dtype.kind == "f" or dtype.name == "bfloat16":
-        return np.dtype(keras.config.floatx()) if cast else dtype.newbyteorder("=")
-    if dtype.kind in "biuc":
-        return dtype.newbyteorder("=")
-    raise ValueError(
-        f"`{name}` has the dtype {dtype}, and a tensor holds only numbers or only text. Convert it with "
-        '.astype("float32"); if its rows differ in length, pad them or use tf.ragged.constant.'
-    )
-
-
-def _is_scipy(value: Any) -> bool:
-    return type(value).__module__.startswith("scipy.sparse")
 
 
 def _spans(splits: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:

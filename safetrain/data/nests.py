@@ -45,7 +45,7 @@ def _take_apart(nest: Any, leaves: list[Any], sequence: type) -> Tree:
     if isinstance(nest, (tuple, list)):
         kind = sequence if isinstance(nest, list) else type(nest) if hasattr(nest, "_fields") else tuple
         return Branch(kind, None, tuple([_take_apart(item, leaves, sequence) for item in nest]))
-    if isinstance(nest, Mapping):
+    if isinstance(nest, Mapping) and not hasattr(nest, "tocsr"):  # SciPy's DOK matrix is a dict
         kind = OrderedDict if isinstance(nest, OrderedDict) else dict
         return Branch(kind, tuple(nest), tuple([_take_apart(item, leaves, sequence) for item in nest.values()]))
     leaves.append(nest)

@@ -12,25 +12,30 @@ import numpy as np
 from safetrain.data.layout import Layout
 from safetrain.data.streams import Prepare, StreamSource
 from safetrain.data.table import Order
+from safetrain.data.worker_seeds import WorkerSeeds
 
-_adopted: keras.utils.PyDataset  # set in worker processes only
+_adopted: tuple[keras.utils.PyDataset, WorkerSeeds]  # set in worker processes only
 
 
-def _adopt(dataset: keras.utils.PyDataset) -> None:
+def _adopt(dataset: keras.utils.PyDataset, *key: int) -> None:
     global _adopted
-    _adopted = dataset
+    _adopted = dataset, WorkerSeeds(dataset, *key)
 
 
 def _read_adopted(index: int) -> Any:
-    return _adopted[index]
+    dataset, seeds = _adopted
+    seeds.begin_batch(index)
+    return dataset[index]
 
 
 class PyDatasetSource(StreamSource):
     """Workers last one epoch, so that they see what `on_epoch_end` changed."""
 
-    def __init__(self, dataset: keras.utils.PyDataset, prepare: Prepare, shuffle: bool, seed: int) -> None:
+    def __init__(
+        self, dataset: keras.utils.PyDataset, prepare: Prepare, shuffle: bool, seed: int, training: bool
+    ) -> None:
         super().__init__(prepare)
-        self._dataset, self._shuffle, self._seed = dataset, shuffle, seed
+        self._dataset, self._shuffle, self._seed, self._training = dataset, shuffle, seed, training
         self._budget: int | None = None
         self._workers: Executor | None = None
         self._begun = False
@@ -79,7 +84,8 @@ class PyDatasetSource(StreamSource):
         if dataset.workers <= 1 and not (dataset.workers == 1 and dataset.use_multiprocessing):
             return map(dataset.__getitem__, indices)
         if dataset.use_multiprocessing:
-            self._workers = ProcessPoolExecutor(dataset.workers, initializer=_adopt, initargs=(dataset,))
+            key = self._seed, self._training, self._lap
+            self._workers = ProcessPoolExecutor(dataset.workers, initializer=_adopt, initargs=(dataset, *key))
             futures = (self._workers.submit(_read_adopted, index) for index in indices)
         else:
             self._workers = ThreadPoolExecutor(dataset.workers, "safetrain-worker")

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from safetrain import arguments
 from safetrain._private import distribution
 from safetrain.data.arrays import ArraySource
 from safetrain.data.batches import Batch
@@ -21,6 +22,7 @@ from safetrain.data.shares import Sharing
 from safetrain.data.streams import GeneratorSource, LoaderSource, NoData, PaddedSource, Prepare
 from safetrain.data.table import Table
 from safetrain.data.weights import ClassWeights
+from safetrain.data.worker_seeds import undrawn_seed
 from safetrain.messages import warn
 
 DEFAULT_BATCH_SIZE = 32
@@ -37,7 +39,7 @@ class Batching:
     training: bool = False
     shuffle: bool | str = False
     shuffle_was_passed: bool = False
-    seed: int = 0
+    seed: int | None = None
     drop_remainder: bool = False
     class_weight: Any = None
     buckets: list[int] | None = None
@@ -78,6 +80,13 @@ def is_shuffled_here(data: Any) -> bool:
     return isinstance(data, Table) or (isinstance(data, keras.utils.PyDataset) and data.num_batches is not None)
 
 
+def seed_of_fit(data: Any, how: Batching, given: int | None) -> int:
+    """Return the seed of a fit's shuffle and of its worker processes. Only a shuffle moves a global generator."""
+    if how.shuffle and is_shuffled_here(data):
+        return arguments.shuffle_seed(given)
+    return undrawn_seed(data) if given is None else given
+
+
 def open_feed(data: Any, how: Batching) -> Feed:
     """Open what `data_of` returned."""
     steps = how.steps
@@ -107,7 +116,7 @@ def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> 
         table,
         batch_size,
         how.shuffle,
-        how.seed,
+        how.seed or 0,
         drop_remainder=how.drop_remainder,
         run_on=how.training,
         sharing=None if padded else how.sharing,
@@ -132,7 +141,8 @@ def _stream(data: Any, how: Batching) -> Source:
     padder = Padder(how.buckets, getattr(data, "element_spec", ())) if how.buckets else None
     prepare = Prepare(_converter(kind, how), padder)
     if kind == "PyDataset":
-        return PyDatasetSource(data, prepare, bool(how.shuffle), how.seed)
+        seed = undrawn_seed(data) if how.seed is None else how.seed
+        return PyDatasetSource(data, prepare, bool(how.shuffle), seed, how.training)
     if kind == "tf.data.Dataset":
         return DatasetSource(data, prepare)
     return GeneratorSource(data, prepare) if kind == "generator" else LoaderSource(data, prepare)

@@ -69,7 +69,8 @@ class Table:
     def fingerprint(self) -> str:
         row_bytes = sum(column.batch_form(1).nbytes if column.form.dense else 1024 for column in self.columns)
         forms = ", ".join(str(column.batch_form(len(self.rows))) for column in self.columns)
-        return f"{forms} with checksum {digest(self.gather(sample_rows(self.rows, row_bytes)))}"
+        rows = sample_rows(self.rows, row_bytes)
+        return f"{forms} with checksum {digest(part for column in self.columns for part in column.sample(rows))}"
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [part for column in self.columns for part in column.gather(rows)]

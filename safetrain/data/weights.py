@@ -41,7 +41,7 @@ class ClassWeights:
     def add_to(self, batch: Any) -> tuple[Any, Any, np.ndarray]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         self.check(y, sample_weight)
-        return x, y, self.of(as_numpy(y))
+        return x, y, self.of(as_numpy(y, "y"))
 
 
 class ClassWeightColumn(Column):

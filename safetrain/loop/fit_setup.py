@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from safetrain import activity, arguments
-from safetrain.data.sources import is_shuffled_here, open_feed
+from safetrain import activity
+from safetrain.data.sources import open_feed, seed_of_fit
 from safetrain.loop.callback_list import callback_list
 from safetrain.loop.callback_model import host_of
 from safetrain.loop.fit import Fit
@@ -35,7 +35,9 @@ def open_fit(
         active, feeds, validation = [given.runner], [feed], None
         if held_out:
             active.append(held_out.runner)
-            feeds.append(stack.enter_context(open_feed(held_out.data, held_out.batching)))
+            feeds.append(
+                stack.enter_context(open_feed(held_out.data, dataclasses.replace(held_out.batching, seed=seed)))
+            )
             validation = Validation(held_out.runner, feeds[1], held_out.frequency, held_out.own_evaluate)
         params = {"verbose": given.verbose, "epochs": given.epochs.stop, "steps": feed.steps}
         callbacks = callback_list(given.callbacks, host, step.workers, history=True, **params)
@@ -54,5 +56,5 @@ def open_fit(
 
 def _shuffle_seed(given: FitArguments, series: Series) -> int:
     """Return the checkpoint's seed, or a new one; among workers, the chief's."""
-    seed = arguments.shuffle_seed(given.seed) if given.batching.shuffle and is_shuffled_here(given.data) else 0
+    seed = seed_of_fit(given.data, given.batching, given.seed)
     return given.runner.step.workers.exchange(series.resuming.state["seed"] if series.resuming else seed)[0]

@@ -1,0 +1,25 @@
+"""The dtype in which the user's values reach TensorFlow."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+
+def floatx() -> np.dtype[Any]:
+    return np.dtype(keras.config.floatx())
+
+
+def batch_dtype(array: np.ndarray, name: str, cast: bool) -> np.dtype[Any]:
+    """Return the dtype in which an array's rows reach TensorFlow; text travels as objects."""
+    dtype = array.dtype
+    if dtype.kind in "SUT" or (dtype.kind == "O" and all(isinstance(item, (str, bytes)) for item in array.flat)):
+        return np.dtype(object)
+    if dtype.kind == "f" or dtype.name == "bfloat16":
+        return floatx() if cast else dtype.newbyteorder("=")
+    if dtype.kind in "biuc":
+        return dtype.newbyteorder("=")
+    raise ValueError(
+        f"`{name}` has the dtype {dtype}, and a tensor holds only numbers or only text. Convert it with "
+        '.astype("float32"); if its rows differ in length, pad them or use tf.ragged.constant.'
+    )

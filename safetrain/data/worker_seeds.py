@@ -1,0 +1,84 @@
+"""Random numbers for a `PyDataset`'s worker processes.
+
+A forked worker starts with a copy of its parent's generators, so all workers would draw the same numbers, in every
+epoch. Instead the generators are seeded anew for each batch, so it doesn't matter which worker takes it.
+"""
+
+import hashlib
+import inspect
+import json
+import random
+import sys
+import types
+from typing import Any
+
+import keras
+import numpy as np
+
+_KINDS = (np.random.Generator, np.random.RandomState, random.Random)
+_MOST_DEPTH = 4
+_MOST_ITEMS = 32
+
+
+def undrawn_seed(data: Any) -> int:
+    """Return a seed that follows from the generators that `data` may draw from, and leave them where they are."""
+    has_workers = isinstance(data, keras.utils.PyDataset) and data.use_multiprocessing
+    return _number([_state(each) for each in _generators(data).values()]) >> 1 if has_workers else 0
+
+
+class WorkerSeeds:
+    """The seeds of one epoch's batches. They follow from `key` and the index alone, so a resume repeats them."""
+
+    def __init__(self, dataset: Any, *key: int) -> None:
+        self._generators = [(each, _number(name, key)) for name, each in _generators(dataset).items()]
+
+    def begin_batch(self, index: int) -> None:
+        for generator, seed in self._generators:
+            if generator is random or isinstance(generator, random.Random):
+                generator.seed(f"{seed} {index}")
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)([seed, index]).state
+            else:
+                kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+                generator.set_state({**kind([seed, index]).state, "has_gauss": 0, "gauss": 0.0})
+
+
+def _generators(dataset: Any) -> dict[str, Any]:
+    """Return by name the global generators, and those of a data set, of its parts and of their classes' modules."""
+    found: dict[str, Any] = {"random": random, "np.random": np.random}
+    seen, level = set(), {"dataset": dataset}
+    for _ in range(_MOST_DEPTH):
+        holders, level = level, {}
+        for name, holder in holders.items():
+            if id(holder) in seen or isinstance(holder, (type, types.ModuleType, keras.Layer)):
+                continue
+            seen.add(id(holder))
+            level |= {f"{name}.{key}": part for key, part in _parts(holder)}
+        found |= {name: each for name, each in level.items() if issubclass(type(each), _KINDS)}
+    return {name: each for name, each in found.items() if not isinstance(each, random.SystemRandom)}
+
+
+def _parts(holder: Any) -> list[tuple[Any, Any]]:
+    if isinstance(holder, (list, tuple, dict)):
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        return list(items) if len(holder) <= _MOST_ITEMS else []
+    if not (own := getattr(holder, "__dict__", None)) and not inspect.isfunction(holder):
+        return []
+    kinds = type(holder).__mro__
+    shared = [*map(vars, kinds), *(getattr(sys.modules.get(kind.__module__), "__dict__", {}) for kind in kinds)]
+    if inspect.isfunction(holder):
+        shared = [holder.__globals__]
+    outside = [item for names in shared for item in list(names.items()) if issubclass(type(item[1]), _KINDS)]
+    return [*outside, *(own or {}).items()]
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def _number(*parts: Any) -> int:
+    """Return 32 bits that depend on all the parts, and are the same in any process."""
+    text = json.dumps(parts, default=np.ndarray.tolist)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "big")
