@@ -53,7 +53,7 @@ def hand_over_gradients(graphs: Iterable[tf.Graph]) -> None:
     """Make the graphs that use a `tf.custom_gradient` its only owners."""
     entries = {
         name: entry
-        for name, entry in list(counters.gradient_registry().items())
+        for name, entry in counters.gradient_registry().copy().items()
         if name.startswith("CustomGradient-") and not isinstance(entry["type"], _WeakGradient)
     }
     if not entries:

@@ -56,7 +56,7 @@ def gradient_registry() -> dict[str, Any]:
 
 def custom_gradients() -> list[Any]:
     """Return the gradient functions that tracing a `tf.custom_gradient` has registered."""
-    return [entry["type"] for name, entry in list(gradient_registry().items()) if name.startswith("CustomGradient-")]
+    return [entry["type"] for name, entry in gradient_registry().copy().items() if name.startswith("CustomGradient-")]
 
 
 @optional(None)
