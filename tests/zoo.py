@@ -1,5 +1,7 @@
 """Small models and data that many tests share."""
 
+import inspect
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -85,3 +87,18 @@ def assert_close(ours, theirs, tolerance=1e-4):
 
 def assert_identical(ours, theirs):
     tf.nest.map_structure(np.testing.assert_array_equal, ours, theirs)
+
+
+def no_keras_loop(model):
+    """Tell whether none of the `tf.function`s behind Keras's own loops has been traced."""
+    waiting, seen = [model.train_function, model.test_function, model.predict_function], set()
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if hasattr(each, "experimental_get_tracing_count"):
+            if each.experimental_get_tracing_count():
+                return False
+        elif inspect.isfunction(each):
+            waiting += [cell.cell_contents for cell in each.__closure__ or ()]
+    return True

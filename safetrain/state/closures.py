@@ -1,6 +1,8 @@
-"""All that a step's body can reach from outside: the objects that own variables, and the Python values.
+"""What a step's body can be seen to reach before it has run: the objects that own variables, and Python values.
 
-A trace bakes in the Python values. So a change between calls makes it stale, and a change by the body is lost.
+Checkpoints and snapshots store variables in the order of `owners`, and a run's identity has the names in `values`.
+So this walk must keep finding the same things, in the same order. What it misses, `reads` finds while the step is
+traced.
 """
 
 import argparse
@@ -9,8 +11,6 @@ import functools
 import inspect
 import itertools
 import random
-import sys
-import sysconfig
 import types
 import weakref
 import zlib
@@ -22,7 +22,10 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs, models
+from safetrain.state.authorship import Authorship
 from safetrain.state.bytecode import Hop, paths_in
+from safetrain.state.reads.lookups import MISSING, PLAIN, same
+from safetrain.state.reads.watches import Place
 
 OWNERS = (
     keras.Layer,
@@ -35,14 +38,11 @@ OWNERS = (
     tf.Module,
 )
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "unset"})()
 
 _SEQUENCES = (list, tuple, collections.deque)
 _MOST_ITEMS = 256
 _MOST_DEPTH = 24
 _SAMPLED_ELEMENTS = 4096
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class ClosureScan:
@@ -54,13 +54,12 @@ class ClosureScan:
         """The `tf.function`s that it calls."""
         self.generators: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
+        self.places: set[Place] = set()
+        """Where the `values` are held."""
         self._readers: list[tuple[Callable[[], Any], Any]] = []
         self._weak = ignore
         """An object that this must not keep alive."""
-        self._packages = {
-            _package(getattr(root, "__func__", root)) for root in roots.values() if inspect.isroutine(root)
-        }
-        self._packages -= {"keras", "tensorflow"}
+        self._is_users = Authorship(roots.values()).is_users
         self._seen: dict[Any, Any] = {}
         self._words: set[str] = set()
         self._passed_around: list[tuple[str, Any]] = []
@@ -71,13 +70,13 @@ class ClosureScan:
 
     def changed(self) -> bool:
         """Tell whether any value now differs from what the walk found. It is cheap enough for every call."""
-        return any((now := read()) is not then and not _same(now, then) for read, then in self._readers)
+        return any((now := read()) is not then and not same(now, then) for read, then in self._readers)
 
     def difference(self, earlier: "ClosureScan") -> tuple[str, Any, Any] | None:
         """Return the name of the first value that differs, with its earlier and its present state."""
         for name in {**earlier.values, **self.values}:
             then, now = earlier.values.get(name, MISSING), self.values.get(name, MISSING)
-            if not _same(now, then):
+            if not same(now, then):
                 return name, then, now
         return None
 
@@ -88,13 +87,13 @@ class ClosureScan:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ClosureScan) and self.difference(other) is None
 
-    def _watch(self, name: str, place: Any, read: Callable[[], Any]) -> Any:
+    def _watch(self, name: str, place: Place, read: Callable[[], Any]) -> Any:
         """Read a value and remember it, once for each `place`."""
         value = read()
         # A symbolic tensor is the scratch of a trace, and the rest can't be baked in.
         unbaked = tf.is_symbolic_tensor(value) or isinstance(value, (types.ModuleType, type)) or self._is_weak(value)
-        if not unbaked and place not in self._seen:
-            self._seen[place] = read
+        if not unbaked and place not in self.places:
+            self.places.add(place)
             self._readers.append((read, value))
             _add(self.values, name, value)
         return value
@@ -115,7 +114,7 @@ class ClosureScan:
         if isinstance(value, GENERATORS):
             self.generators[name] = value
         elif isinstance(value, np.ndarray):
-            self._watch(f"{name}[...]", (id(value), "content"), functools.partial(_checksum, value))
+            self._watch(f"{name}[...]", (id(value), "content", False), functools.partial(_checksum, value))
         elif isinstance(value, (*_SEQUENCES, dict, set)):
             self._visit_items(name, value, depth)
         elif isinstance(value, functools.partial):
@@ -133,7 +132,7 @@ class ClosureScan:
             self._visit_object(name, value, depth)
 
     def _visit_items(self, name: str, items: Any, depth: int) -> None:
-        self._watch(f"len({name})", (id(items), "len"), items.__len__)
+        self._watch(f"len({name})", (id(items), len, False), items.__len__)
         if not isinstance(items, set):
             for key in list(itertools.islice(items if isinstance(items, dict) else range(len(items)), _MOST_ITEMS)):
                 self._follow(name, items, [Hop("item", key)], depth)
@@ -147,7 +146,9 @@ class ClosureScan:
                     self._seen[id(layer)] = layer
                     path = name if layer is owner else f"{name}.{layer.name}"
                     self._watch(
-                        f"{path}.trainable", (id(layer), "flag"), functools.partial(_is_trainable, weakref.ref(layer))
+                        f"{path}.trainable",
+                        (id(layer), "trainable", False),
+                        functools.partial(_is_trainable, weakref.ref(layer)),
                     )
                     if self._is_users(type(layer)):
                         self._visit_object(path, layer, depth)
@@ -188,9 +189,9 @@ class ClosureScan:
         for scope, root, hops in paths:
             if scope == "global":
                 namespace = function.__globals__
-                value = self._watch(root, (id(namespace), root), functools.partial(namespace.get, root, MISSING))
+                value = self._watch(root, (id(namespace), root, True), functools.partial(namespace.get, root, MISSING))
             elif root in cells:
-                value = self._watch(root, (id(cells[root]), root), functools.partial(_content, cells[root]))
+                value = self._watch(root, (id(cells[root]), root, False), functools.partial(_content, cells[root]))
             elif owner is not MISSING and code.co_varnames[:1] == (root,):
                 root, value = owner_name, owner
                 if isinstance(owner, OWNERS):
@@ -213,7 +214,9 @@ class ClosureScan:
             name += f".{hop.key}" if hop.kind == "attribute" else f"[{hop.key!r}]"
             read = functools.partial(_step, holder, hop)
             is_library = isinstance(value, (types.ModuleType, type)) and not self._is_users(value)
-            value = read() if is_library else self._watch(name, (id(value), hop), read)
+            is_new_each_time = hop == Hop("attribute", "__dict__")
+            place = id(value), hop.key, hop.kind == "item"
+            value = read() if is_library or is_new_each_time else self._watch(name, place, read)
         self._visit(name, value, depth)
 
     def _follow_words(self) -> None:
@@ -234,28 +237,11 @@ class ClosureScan:
         words = [*getattr(value, "__dict__", ()), *(word for kind in classes for word in vars(kind))]
         return [word for word in words if not word.startswith("__")]
 
-    def _is_users(self, definition: Any) -> bool:
-        """Tell a function, class or module of the user's from a library's."""
-        if inspect.isfunction(definition):
-            path, package = definition.__code__.co_filename, definition.__globals__.get("__name__", "").split(".")[0]
-        else:
-            module = definition if inspect.ismodule(definition) else sys.modules.get(definition.__module__)
-            path, package = getattr(module, "__file__", None) or "", _package(definition)
-        if package in ("safetrain", "keras", "tensorflow") or (not path and package in sys.stdlib_module_names):
-            return False
-        installed = "-packages" in path or path.startswith((_STANDARD_LIBRARY, "<frozen"))
-        return not installed or package in self._packages
-
 
 def _add(found: dict[str, Any], name: str, value: Any) -> None:
     while name in found:  # two functions may each have their own `model`
         name += "'"
     found[name] = value
-
-
-def _package(definition: Any) -> str:
-    module = definition.__name__ if inspect.ismodule(definition) else getattr(definition, "__module__", None)
-    return (module or "").split(".")[0]
 
 
 def _wrapped(value: Any) -> Any:
@@ -286,12 +272,6 @@ def _step(holder: Callable[[], Any], hop: Hop) -> Any:
     ):
         return getattr(value, hop.key, MISSING)
     return MISSING if hasattr(shared, "__get__") or callable(shared) else shared
-
-
-def _same(now: Any, then: Any) -> bool:
-    if isinstance(now, PLAIN):
-        return type(now) is type(then) and bool(now == then or (now != now and then != then))
-    return now is then
 
 
 def _itself(value: Any) -> Any:

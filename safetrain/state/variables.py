@@ -23,6 +23,8 @@ def variables_of(owner: Any) -> list[Any]:
         return [owner]
     if isinstance(owner, (keras.random.SeedGenerator, tf.random.Generator)):
         return [owner.state]
+    if isinstance(owner, tf.Module) and not isinstance(owner, keras.Layer):
+        return _of_module(owner)
     if not isinstance(owner, keras.Layer):
         return list(owner.variables)
     # `variables` misses a stateful RNN's state and plain tf.Variable attributes.
@@ -30,6 +32,14 @@ def variables_of(owner: Any) -> list[Any]:
     items = [item for value in attributes for item in (value if isinstance(value, (list, tuple)) else [value])]
     missed = [variable for item in items if isinstance(item, _SMALL_OWNERS) for variable in variables_of(item)]
     return distinct([*owner.variables, *missed], set())
+
+
+def _of_module(module: tf.Module) -> list[Any]:
+    """A module that isn't built may refuse to list its variables, as Sonnet's do. Then its attributes tell."""
+    try:
+        return list(module.variables)
+    except Exception:
+        return list(tf.Module.variables.fget(module))
 
 
 def distinct(variables: Iterable[Any], seen: set[int]) -> list[Any]:

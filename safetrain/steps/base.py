@@ -15,6 +15,7 @@ from safetrain.distribute.replicas import Replicas
 from safetrain.distribute.workers import Workers
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.trace import Trace
+from safetrain.tracing.watching import Reads
 
 Logs = dict[str, Any]
 
@@ -29,14 +30,15 @@ class Step(abc.ABC):
     is_function = False
     traces_before_hooks = False
     """Whether callbacks need what only a trace finds, such as the step's optimizer."""
-    follows_batch_hooks = False
-    """Whether a change that a batch hook makes to a Python value takes effect on the next step."""
+    follows_python_values = False
+    """Whether it is traced anew, unasked, when a Python value that it reads has changed."""
     last_change = ""
     """What last made the traces stale, as the end of a sentence."""
 
     def __init__(self, name: str, options: Options, replicas: Replicas | None) -> None:
         self.name, self.options, self.replicas = name, options, replicas
         self.workers = replicas.workers if replicas else Workers()
+        self._reads = Reads()
 
     def __call__(self, batch: Any) -> Any:
         """Run the step on one batch, eagerly or in a trace."""
@@ -61,8 +63,15 @@ class Step(abc.ABC):
         """Run the user's code on one device's rows."""
 
     @abc.abstractmethod
-    def version(self, *, mid_run: bool) -> Any:
-        """Return a value that changes whenever a kept trace would go stale."""
+    def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
+        """Return a value that changes whenever a kept trace would go stale. To be `thorough` may take a while."""
+
+    def values_read(self) -> dict[str, Any]:
+        """Return the numbers, text and None that the user's code read in the latest trace, by the names in that code.
+
+        A Keras model's step records them only if the run is resumable, and an eager step never does.
+        """
+        return self._reads.values
 
     @abc.abstractmethod
     def metrics(self) -> Sequence[keras.Metric]:

@@ -1,5 +1,6 @@
 """The traces behind one `safetrain.step`, and the way from a call's arguments to one of them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from safetrain.data.batches import as_tensor, own_copy
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Fixed, Form, Layout
 from safetrain.errors import RetraceError
-from safetrain.state.closures import PLAIN, ClosureScan
+from safetrain.state.closures import ClosureScan
+from safetrain.state.reads.lookups import PLAIN
 from safetrain.steps.numbers import Numbers, repeats_a_list
 from safetrain.tracing.cache import TraceCache
 from safetrain.tracing.freezing import trace_twice
@@ -25,6 +27,7 @@ from safetrain.tracing.program_cache import ProgramCache
 from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace
+from safetrain.tracing.watching import Reads
 
 _TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 _WAY_OUT = "remove `safetrain.step`, so that it runs eagerly"
@@ -60,11 +63,18 @@ class _Identity:
 class _Surroundings:
     """One state of the Python values that the body reads. It travels as a last, hidden argument."""
 
-    def __init__(self, scan: ClosureScan) -> None:
-        self.scan = scan
+    def __init__(self, objects: tuple[Any, ...], scan: ClosureScan) -> None:
+        self.objects, self.scan, self.reads = objects, scan, Reads()
+
+    def changed(self) -> bool:
+        return self.scan.changed() or self.reads.change(thorough=False) is not None
+
+    def hold_again(self, objects: tuple[Any, ...], scan: ClosureScan) -> bool:
+        return self.objects == objects and self.scan == scan and self.reads.change(thorough=True) is None
 
     def describe_change(self, earlier: "_Surroundings") -> str:
-        return self.scan.describe_change(earlier.scan)
+        watch = earlier.reads.change(thorough=True) if self.scan == earlier.scan else None
+        return watch.describe() if watch else self.scan.describe_change(earlier.scan)
 
 
 class Dispatcher:
@@ -147,28 +157,26 @@ class Dispatcher:
         ]
         described = [Form.of(value) if isinstance(value, _TENSORS) else _fixed(value) for value in values]
         objects = {
-            place[0]: leaf
+            f"{place[0]}[{place[1]}]" if place[1] else place[0]: leaf
             for place, leaf in zip(leaves, described, strict=True)
             if isinstance(leaf, Fixed) and not issubclass(leaf.kind, PLAIN)
         }
 
-        def scan() -> ClosureScan:
-            roots = {name: _unwrapped(leaf.value) for name, leaf in objects.items()}
-            if inspect.ismethod(function):
-                return ClosureScan({"self": function, **roots}, ignore=function.__self__)
-            return ClosureScan({self._name: function, **roots})
+        def roots() -> dict[str, Any]:
+            own = "self" if inspect.ismethod(function) else self._name
+            return {own: function, **{name: _unwrapped(leaf.value) for name, leaf in objects.items()}}
 
         surroundings = self._latest.get(key := tuple(objects.values()))
-        if surroundings is None or surroundings.scan.changed():
-            present = scan()
+        if surroundings is None or surroundings.changed():
+            present = _scan(function, roots())
             surroundings = next(
-                (known for known in self._surroundings if known.scan == present), _Surroundings(present)
+                (known for known in self._surroundings if known.hold_again(key, present)), _Surroundings(key, present)
             )
             surroundings.scan = present
         layout = Layout(tree, (*described, Fixed(_Surroundings, surroundings)))
         trace = self.traces.get(
             self._declared(layout, leaves),
-            lambda signature: self._trace(function, signature, scan, counts),
+            lambda signature: self._trace(function, signature, roots(), counts),
             _leaf_names,
         )
         self._latest[key], self._surroundings[surroundings] = surroundings, None
@@ -185,29 +193,38 @@ class Dispatcher:
                 described[position] = leaf._replace(shape=tuple(specs[index].shape))
         return layout._replace(leaves=tuple(described))
 
-    def _trace(
-        self, function: Callable[..., Any], signature: Layout, scan: Callable[[], ClosureScan], counts: bool
-    ) -> Trace:
+    def _trace(self, function: Callable[..., Any], signature: Layout, roots: dict[str, Any], counts: bool) -> Trace:
+        hidden: Any = signature.leaves[-1]
+        reads, scan = hidden.value.reads, functools.partial(_scan, function, roots)
+
         def body(arguments: dict[Any, Any]) -> Any:
             del arguments[None]
             bound = inspect.BoundArguments(self._settings.signature, nests.map_leaves(_unwrapped, arguments))
-            return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
+            with reads.listening():
+                return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
 
         def make() -> Trace:
-            with shadowed(scan(), self._jit, distributed=tf.distribute.has_strategy()):
-                return Trace(body, signature, self._jit, differentiable=True)
+            def inlining(functions: Sequence[Any]) -> Trace:
+                with shadowed(scanned, self._jit, distributed=tf.distribute.has_strategy(), also=functions):
+                    return Trace(body, signature, self._jit, differentiable=True)
+
+            return reads.trace(roots, scanned := scan(), inlining)
 
         trace = trace_twice(self._name, _WAY_OUT, make, scan)
         if counts and repeats_a_list(trace.function.graph):
             raise TypeError("A list can only be repeated by a Python int.")
-        hidden: Any = signature.leaves[-1]
         hidden.value.scan = scan()  # the first trace may have built things
+        reads.keep(hidden.value.scan)
         return trace
 
     def _run(self, trace: Trace, chunk: Chunk) -> Sequence[Any]:
         program = self._programs.get(trace, chunk, xla=self._jit is Jit.ON)
         outputs = program(chunk) if program else None
         return trace(chunk.tensors) if outputs is None else outputs
+
+
+def _scan(function: Callable[..., Any], roots: dict[str, Any]) -> ClosureScan:
+    return ClosureScan(roots, ignore=function.__self__ if inspect.ismethod(function) else None)
 
 
 def _leaf_names(layout: Layout) -> list[str]:

@@ -20,6 +20,7 @@ from safetrain.tracing.freezing import explained, trace_twice
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.trace import Trace
+from safetrain.tracing.watching import Reads
 
 _WAY_OUT = "pass run_eagerly=True to SafeTrainer, which is slower"
 
@@ -27,7 +28,7 @@ _WAY_OUT = "pass run_eagerly=True to SafeTrainer, which is slower"
 class FunctionStep(Step):
     """The user's function of one batch. It is traced anew when a value that it reads from outside has changed."""
 
-    is_function = traces_before_hooks = follows_batch_hooks = True
+    is_function = traces_before_hooks = follows_python_values = True
 
     def __init__(
         self,
@@ -57,7 +58,9 @@ class FunctionStep(Step):
         self._check_arguments(len(values))
         eager = tf.executing_eagerly()
         function = self.function if eager else graphs.with_autograph(self.function)
-        scalars = self._logs.scalars(function(*values))
+        with self._reads.listening():
+            result = function(*values)
+        scalars = self._logs.scalars(result)
         if not eager:
             self._find_parts(graphs.captured_handles(tf.compat.v1.get_default_graph()))
         elif not self._checked:  # the first step has built what it needs
@@ -67,8 +70,11 @@ class FunctionStep(Step):
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         def make() -> Trace:
-            with shadowed(self.scan(), jit, distributed=self.replicas is not None):
-                return Trace(self, layout, jit, resumable=self.options.resumable)
+            def inlining(functions: Sequence[Any]) -> Trace:
+                with shadowed(scan, jit, distributed=self.replicas is not None, also=functions):
+                    return Trace(self, layout, jit, resumable=self.options.resumable)
+
+            return self._reads.trace(self._roots, scan := self.scan(), inlining)
 
         if self._checked:
             with explained(self.name, _WAY_OUT):
@@ -76,15 +82,17 @@ class FunctionStep(Step):
         else:
             trace = trace_twice(self.name, _WAY_OUT, make, self.scan)
         self._checked, self._scan = True, self.scan()
+        self._reads.keep(self._scan)
         return trace
 
     def scan(self) -> ClosureScan:
         return ClosureScan(self._roots)
 
-    def version(self, *, mid_run: bool) -> Any:
-        if self._scan is None or self._scan.changed():
-            earlier, self._scan, self._checked = self._scan, self.scan(), False
-            self.last_change = self._scan.describe_change(earlier) if earlier else ""
+    def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
+        watch = self._reads.change(thorough=thorough)
+        if watch or self._scan is None or self._scan.changed():
+            earlier, self._scan, self._reads, self._checked = self._scan, self.scan(), Reads(), False
+            self.last_change = watch.describe() if watch else self._scan.describe_change(earlier) if earlier else ""
             self._generation += 1
             self._find_parts(None)
         return self._generation

@@ -1,5 +1,6 @@
 """A Keras model's `train_step`, `test_step` or `predict_step` as a step."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import keras
 from safetrain._private import graphs, keras_methods, models
 from safetrain.data.layout import Layout
 from safetrain.distribute.replicas import Replicas
+from safetrain.messages import warn
+from safetrain.state import keras_settings
 from safetrain.state.closures import ClosureScan
 from safetrain.steps.base import Logs, Step
 from safetrain.tracing.devices import has_gpu
@@ -23,7 +26,10 @@ class KerasStep(Step):
     def __init__(self, model: keras.Model, name: str, options: Options, replicas: Replicas | None) -> None:
         super().__init__(name, options, replicas)
         self._model = model
-        self._trainable: list[bool] = []
+        self._slot = name.replace("_step", "_function")
+        self._function: Any = None
+        self._layer_state: Any = None
+        self._adapted: list[Any] = []
 
     @property
     def model(self) -> keras.Model:
@@ -32,11 +38,16 @@ class KerasStep(Step):
     def body(self, batch: Any) -> Any:
         if self.name != "predict_step":
             self._require_targets(batch)
-        return getattr(self._model, self.name)(batch)
+        with self._reads.listening():
+            return getattr(self._model, self.name)(batch)
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
+        roots = {"model": self._model, "step": getattr(self._model, self.name)}
+        make = functools.partial(self._make_trace, ClosureScan(roots), layout, jit)
+        return self._reads.look(roots, make) if self.options.resumable else make()
+
+    def _make_trace(self, scan: ClosureScan, layout: Layout, jit: Jit) -> Trace:
         own = traced_method(self._model, self.name)
-        scan = ClosureScan({"model": self._model, "step": getattr(self._model, self.name)})
         with shadowed(scan, jit, distributed=self.replicas is not None, own_function=own):
             made = self.replicas and self.replicas.variables_made
             trace = Trace(self, layout, jit, resumable=self.options.resumable)
@@ -56,13 +67,32 @@ class KerasStep(Step):
         for optimizer in self.optimizers():
             optimizer.finalize_variable_values(self._model.trainable_weights)
 
-    def version(self, *, mid_run: bool) -> Any:
-        model = self._model
-        if not mid_run:  # Keras ignores a `trainable` flag that a callback flips without compiling
-            self._trainable = [
-                part.trainable for layer in models.all_layers(model) for part in (layer, *models.own_weights(layer))
-            ]
-        return models.compilation(model), getattr(model, "optimizer", None), self._trainable, vars(model).get(self.name)
+    def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
+        model, function = self._model, self._keras_function()
+        # Keras ignores what a callback does to a layer, unless it also asks for a new function.
+        if not mid_run or function is not self._function:
+            layers = models.all_layers(model)
+            trainable = [part.trainable for layer in layers for part in (layer, *models.own_weights(layer))]
+            adapted = [value for layer in layers for value in keras_settings.adapted(layer).values()]
+            self._layer_state = trainable, list(map(id, adapted))
+            self._function, self._adapted = function, adapted  # holding them keeps their ids theirs
+        own_step = vars(model).get(self.name)
+        return function, models.compilation(model), getattr(model, "optimizer", None), self._layer_state, own_step
+
+    def _keras_function(self) -> Any:
+        """Return `model.train_function` or its kin. It is never called: a program replaces it to ask for a new trace.
+
+        It is made as `model.fit` would make it, so that setting it to None shows.
+        """
+        if getattr(self._model, self._slot) is None:
+            getattr(self._model, f"make_{self._slot}")()
+        function = getattr(self._model, self._slot)
+        if function is not self._function and not str(getattr(function, "__module__", "")).startswith("keras."):
+            warn(
+                f"`model.{self._slot}` isn't Keras's own, and SafeTrainer doesn't call it: it runs `{self.name}` "
+                f"directly. Move that code into `{self.name}` or a callback, or use the model's own methods."
+            )
+        return function
 
     def metrics(self) -> Sequence[keras.Metric]:
         return self._model.metrics

@@ -57,7 +57,7 @@ class Runner:
 
     def prepare(self, layouts: Sequence[Layout], steps: int | None) -> None:
         """Trace and plan a run of `steps` steps on such batches. No variable changes, though some may be made."""
-        self._drop_if_stale(mid_run=False)
+        self._drop_if_stale(mid_run=False, thorough=True)
         self._pace, self._stale_after_hooks = 1, 0
         if self.eager_reason:
             return
@@ -87,17 +87,15 @@ class Runner:
 
     def refresh(self) -> None:
         """Drop the traces if a callback has made them stale. The plan stays."""
-        self._drop_if_stale(mid_run=True)
+        self._drop_if_stale(mid_run=True, thorough=True)
         self._stale_after_hooks = 0
 
     def refresh_after_hook(self) -> None:
         """The same between steps, where a value that a batch hook keeps changing would mean a trace for each."""
-        if self.eager_reason or not self.step.follows_batch_hooks:
-            return
-        if self.step.version(mid_run=True) == self._version:
+        if self.eager_reason or self.step.version(mid_run=True) == self._version:
             return
         self._stale_after_hooks += 1
-        if self._stale_after_hooks >= self._options.max_traces:
+        if self.step.follows_python_values and self._stale_after_hooks >= self._options.max_traces:
             raise RetraceError(
                 f"`{self.step.name}` needs more than {self._options.max_traces} traces in one epoch, because "
                 f"{self.step.last_change}. Hold it in a tf.Variable, and have the callback assign to that."
@@ -146,10 +144,10 @@ class Runner:
         self.planner.forget()
         self._version = self._settings = None
 
-    def _drop_if_stale(self, *, mid_run: bool) -> None:
+    def _drop_if_stale(self, *, mid_run: bool, thorough: bool = False) -> None:
         # Summaries go to the writer that was the default when the step was traced.
         settings = self.step.eager_reason(), graphs.default_summary_writer()
-        version = self.step.version(mid_run=mid_run)
+        version = self.step.version(mid_run=mid_run, thorough=thorough)
         if (settings, version) != (self._settings, self._version):
             self.traces.clear()
             self.planner.forget()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from safetrain import SafeTrainer
-from tests.zoo import assert_close, twins
+from tests.zoo import assert_close, no_keras_loop, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`")
 
@@ -34,7 +34,7 @@ def test_a_task_reaches_the_weights_and_predictions_of_its_own_fit(held_out):
     assert_close(*results)
     assert_close(ours.get_weights(), theirs.get_weights())
     assert trainer.plan
-    assert ours.train_function is None
+    assert no_keras_loop(ours)
 
 
 def test_a_task_resumes_exactly():

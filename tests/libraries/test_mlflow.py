@@ -9,7 +9,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 import mlflow
 
 from safetrain import SafeTrainer
-from tests.zoo import data, linear
+from tests.zoo import data, linear, no_keras_loop
 
 
 @pytest.mark.parametrize("flavor", ["keras", "tensorflow"])
@@ -25,4 +25,4 @@ def test_autolog_records_a_trainers_fit(flavor, tmp_path):
     logged = mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")
     assert [each.value for each in sorted(logged, key=lambda each: each.step)] == pytest.approx(history["loss"])
     assert run.data.params["batch_size"] == "11"
-    assert model.train_function is None
+    assert no_keras_loop(model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 
 import keras
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import callbacks
 
-from safetrain._private import caches, counters, datasets, distribution, graphs, models, scopes
+from safetrain._private import autograph, caches, counters, datasets, distribution, graphs, models, scopes
 from safetrain.data.buffers import Buffers
 from safetrain.tracing.building import built_eagerly
 from tests.zoo import heap_mib, linear
@@ -336,3 +337,23 @@ def test_clearing_the_scalar_cache_frees_the_tensors_of_python_numbers():
     grown = heap_mib() - start
     caches.clear_scalar_cache()
     assert heap_mib() - start < grown / 2
+
+
+def test_a_converted_copy_leads_back_to_its_function():
+    found = []
+
+    def function():
+        return sum(each for each in (1, 2))
+
+    def hook(frame, event, _):
+        if event == "call" and autograph.is_generated(frame.f_code):
+            found.append(autograph.original(frame))
+
+    converted, earlier = graphs.with_autograph(function), sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        converted()
+    finally:
+        sys.setprofile(earlier)
+    assert set(found) == {function, None}
+    assert not autograph.is_generated(function.__code__)

@@ -11,7 +11,7 @@ import pytest
 from safetrain import SafeTrainer
 from safetrain._private import keras_methods
 from safetrain.errors import SafeTrainWarning
-from tests.zoo import FEATURES, assert_close, assert_identical, data, linear, twins
+from tests.zoo import FEATURES, assert_close, assert_identical, data, linear, no_keras_loop, twins
 
 X, Y = data()
 QUIET = {"shuffle": False, "verbose": 0}
@@ -39,10 +39,6 @@ class Preprocessing(Scaling):
     def evaluate(self, x, *args, **kwargs):
         kwargs.pop(keras_methods.CACHED_VALIDATION, None)
         return super().evaluate(x, *args, **kwargs)
-
-
-def no_keras_loop(model):
-    return model.train_function is None and model.test_function is None and model.predict_function is None
 
 
 @pytest.mark.parametrize("name", keras_methods.NAMES)

@@ -1,0 +1,123 @@
+"""Records which of the user's functions run, and with which arguments."""
+
+import contextlib
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from safetrain.state.authorship import Authorship
+from safetrain.state.reads.lookups import Reference, reference
+
+Hook = Callable[[types.FrameType, str, Any], None]
+
+
+@dataclass
+class Call:
+    code: types.CodeType
+    namespace: dict[str, Any]
+    values: dict[str, Reference]
+    """Its arguments, and what its closure held."""
+    cells: dict[str, types.CellType] = field(default_factory=dict)
+    """The part of its closure that is older than the recording."""
+    is_copy: bool = False
+    """Whether a converted copy ran in its place, and so in place of the functions inside it."""
+
+
+class Recorder:
+    """Collects the calls on each thread that is `listening`."""
+
+    def __init__(self, authorship: Authorship) -> None:
+        self._authorship = authorship
+        self._library_files: set[str] = set()
+        self._calls: dict[Any, tuple[Call, dict[str, Any], Any]] = {}
+        self._enclosing: list[types.FrameType] = []
+        self.copied_names: set[str] = set()
+        """The names of the converted functions that ran."""
+
+    def is_copy(self, code: types.CodeType) -> bool:
+        """Tell whether code was generated from a function, to run in its place."""
+        return False
+
+    def original(self, frame: types.FrameType) -> types.FunctionType | None:
+        """Return the function that a copy stands for; None for the functions inside the copy."""
+        return None
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Use whichever of Python's two hooks is free, as a debugger, coverage or a profiler may have the other."""
+        with _tracing(self._note) if sys.gettrace() is None else _profiling(self._note):
+            yield
+
+    def finish(self) -> list[Call]:
+        """Return the calls. What only the recording kept alive is let go."""
+        young = {id(cell) for frame in self._enclosing for cell in _cells(frame)[0]}
+        for call, values, source in self._calls.values():
+            closure = _cells(source)[1] if isinstance(source, types.FrameType) else source or ()
+            named = zip(call.code.co_freevars, closure, strict=False)
+            call.cells = {name: cell for name, cell in named if id(cell) not in young}
+            call.values = {name: reference(value) for name, value in values.items()}
+        calls = [call for call, _, _ in self._calls.values()]
+        self._calls, self._enclosing = {}, []
+        return calls
+
+    def _note(self, frame: types.FrameType, event: str, _: Any) -> None:
+        if frame.f_code.co_filename in self._library_files or event != "call":
+            return
+        code, namespace = frame.f_code, frame.f_globals
+        source: Any = frame if code.co_freevars else None
+        if is_copy := self.is_copy(code):
+            self.copied_names.add(code.co_name)
+            if (original := self.original(frame)) is None:
+                return
+            code, namespace, source = original.__code__, original.__globals__, original.__closure__
+        if not self._authorship.is_users_code(code, namespace):
+            if code.co_filename != "<string>":
+                self._library_files.add(code.co_filename)
+            return
+        if code.co_cellvars and not is_copy:
+            self._enclosing.append(frame)
+        values = dict(frame.f_locals) if code.co_name != "<module>" else {}
+        # Two closures of one function may hold equal values in cells of their own.
+        key = id(code), id(namespace), id(source), *map(id, values.values())
+        self._calls.setdefault(key, (Call(code, namespace, {}, is_copy=is_copy), values, source))
+
+
+def _cells(frame: types.FrameType) -> tuple[list[types.CellType], list[types.CellType]]:
+    """Return the cells that an ended frame made, and those of its closure. Only the garbage collector shows them."""
+    cells = [each for each in gc.get_referents(frame) if type(each) is types.CellType]
+    split = max(0, len(cells) - len(frame.f_code.co_freevars))
+    return cells[:split], cells[split:]
+
+
+@contextlib.contextmanager
+def _tracing(hook: Hook) -> Iterator[None]:
+    sys.settrace(hook)
+    try:
+        yield
+    finally:
+        if sys.gettrace() is hook:  # or else the step has reached a breakpoint()
+            sys.settrace(None)
+
+
+@contextlib.contextmanager
+def _profiling(hook: Hook) -> Iterator[None]:
+    earlier: Any = sys.getprofile()
+    if not (earlier is None or callable(earlier) or hasattr(earlier, "enable")):
+        yield  # a native profiler that couldn't be put back
+        return
+
+    def both(frame: types.FrameType, event: str, argument: Any) -> None:
+        hook(frame, event, argument)
+        earlier(frame, event, argument)
+
+    sys.setprofile(both if callable(earlier) else hook)
+    try:
+        yield
+    finally:
+        if earlier is None or callable(earlier):
+            sys.setprofile(earlier)
+        else:
+            earlier.enable()  # cProfile

@@ -1,0 +1,173 @@
+"""Watches: each remembers one value, and can tell quickly whether it is still the same."""
+
+import abc
+import itertools
+import operator
+import weakref
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from safetrain.state.reads.lookups import PLAIN, Lookup, reference, same
+
+Place = tuple[int, Any, bool]
+"""The id of a holder, the key that is watched in it, and whether that is an item's key."""
+
+# Up to this size an array is compared with a copy, which takes about 0.1 ms a MiB.
+COPIED_BYTES = 16 << 20
+_PIECE_BYTES = 256 << 10
+_MOST_NAMED_ITEMS = 256
+
+
+class Watch(abc.ABC):
+    """It keeps its holder alive only if that can't be held weakly. Once the holder is gone, nothing differs."""
+
+    def __init__(self, name: str, holder: Any) -> None:
+        self.name, self.holder = name, reference(holder)
+
+    @abc.abstractmethod
+    def differs(self) -> bool: ...
+
+    def differs_anywhere(self) -> bool:
+        """The same, for when there is time to look at all of a huge array."""
+        return self.differs()
+
+    def plain_values(self) -> dict[str, Any]:
+        """Return the numbers, text and None that it remembers, by name."""
+        return {}
+
+    def describe(self) -> str:
+        return f"`{self.name}`, which it reads from outside, keeps changing"
+
+
+class ValueWatch(Watch):
+    def __init__(self, name: str, holder: Any, lookup: Lookup, key: Any, value: Any) -> None:
+        super().__init__(name, holder)
+        self._lookup, self._key, self._then = lookup, key, reference(value)
+
+    def differs(self) -> bool:
+        if (holder := self.holder()) is None:
+            return False
+        now, then = self._lookup(holder, self._key), self._then()
+        if then is None and isinstance(self._then, weakref.ref):
+            return True
+        return now is not then and not same(now, then)
+
+    def plain_values(self) -> dict[str, Any]:
+        if isinstance(self._then, weakref.ref):
+            return {}
+        then = self._then()
+        is_plain = all(isinstance(each, PLAIN) for each in (then if type(then) is tuple else [then]))
+        return {self.name: then} if is_plain else {}
+
+    def describe(self) -> str:
+        now = self._lookup(self.holder(), self._key)
+        return f"{super().describe()}: it was {self._then()!r:.80}, and is now {now!r:.80}"
+
+
+class ItemsWatch(Watch):
+    """All that `items(holder)` gives, in order."""
+
+    def __init__(self, name: str, holder: Any, items: Callable[[Any], Iterable[Any]]) -> None:
+        super().__init__(name, holder)
+        self._items, self._then = items, list(items(holder))
+
+    def differs(self) -> bool:
+        if (holder := self.holder()) is None:
+            return False
+        now, then = list(self._items(holder)), self._then
+        return len(now) != len(then) or not (all(map(operator.is_, now, then)) or all(map(_alike, now, then)))
+
+
+class NumbersWatch(Watch):
+    """A list or a dict of plain values, which Python's own comparison runs through the fastest."""
+
+    def __init__(self, name: str, holder: Any) -> None:
+        super().__init__(name, holder)
+        self._base: Any = dict if isinstance(holder, dict) else list
+        self._then: Any = self._base.copy(holder)
+
+    def differs(self) -> bool:
+        try:
+            return (holder := self.holder()) is not None and self._base.__ne__(self._then, holder)
+        except Exception:  # it now holds an array or a tensor, which has no truth value
+            return True
+
+    def plain_values(self) -> dict[str, Any]:
+        items = self._then.items() if self._base is dict else enumerate(self._then)
+        return {f"{self.name}[{key!r}]": value for key, value in itertools.islice(items, _MOST_NAMED_ITEMS)}
+
+
+class ArrayWatch(Watch):
+    """The part `array[index]`, compared with a copy."""
+
+    def __init__(self, name: str, array: np.ndarray, index: tuple[Any, ...]) -> None:
+        super().__init__(name, array)
+        self._index, self._shape, self._then = index, array.shape, bytearray(np.asarray(array)[index].tobytes())
+
+    def differs(self) -> bool:
+        if (array := self.holder()) is None:
+            return False
+        if array.shape != self._shape:
+            return True
+        part = np.asarray(array)[self._index]
+        is_plain = part.flags.c_contiguous and part.dtype.kind in "biufc"
+        return self._then != (part.data if is_plain else part.tobytes())
+
+
+class HugeArrayWatch(Watch):
+    """Checksums of the pieces of `array[index]`. A quick look takes a few rows, and one piece in turn."""
+
+    def __init__(self, name: str, array: np.ndarray, index: tuple[Any, ...]) -> None:
+        super().__init__(name, array)
+        self._index, self._shape, self._turn = index, array.shape, 0
+        part = self._part(array)
+        self._piece = max(1, _PIECE_BYTES // part.itemsize)
+        self._sample = self._sample_of(part)
+        self._sums = [self._sum(part, number) for number in range(-(-part.size // self._piece))]
+
+    def differs(self) -> bool:
+        self._turn = (self._turn + 1) % len(self._sums)
+        return self._differs_in([self._turn])
+
+    def differs_anywhere(self) -> bool:
+        return self._differs_in(range(len(self._sums)))
+
+    def _differs_in(self, pieces: Iterable[int]) -> bool:
+        if (array := self.holder()) is None:
+            return False
+        if array.shape != self._shape or self._sample_of(part := self._part(array)) != self._sample:
+            return True
+        for number in pieces:
+            if self._sum(part, number) != self._sums[number]:
+                self._turn = number - 1  # so that the next look agrees with this one
+                return True
+        return False
+
+    def _part(self, array: np.ndarray) -> np.ndarray:
+        part = np.asarray(array)[self._index]
+        return part.T if part.flags.f_contiguous else part
+
+    def _sum(self, part: np.ndarray, number: int) -> int:
+        flat: Any = part.reshape(-1) if part.flags.c_contiguous else part.flat
+        return zlib.crc32(flat[number * self._piece : (number + 1) * self._piece].tobytes())
+
+    @staticmethod
+    def _sample_of(part: np.ndarray) -> bytes:
+        return part.flat[:: part.size // 1021 + 1].tobytes()
+
+
+def array_watch(name: str, array: np.ndarray, index: tuple[Any, ...]) -> Watch | None:
+    """Return a watch on `array[index]`, or None if nothing can write to it."""
+    base: Any = array
+    while isinstance(base, np.ndarray) and not base.flags.writeable:
+        base = base.base
+    if not isinstance(base, (np.ndarray, bytearray, memoryview)):
+        return None
+    return (ArrayWatch if np.asarray(array)[index].nbytes <= COPIED_BYTES else HugeArrayWatch)(name, array, index)
+
+
+def _alike(now: Any, then: Any) -> bool:
+    return now is then or (isinstance(then, PLAIN) and same(now, then))

@@ -1,0 +1,357 @@
+import collections
+import functools
+import gc
+import os
+import weakref
+from types import SimpleNamespace
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import safetrain
+from safetrain import RetraceError, SafeTrainer
+from safetrain._private import graphs
+from safetrain.errors import SafeTrainWarning
+from safetrain.state.closures import ClosureScan
+from safetrain.steps.function_steps import FunctionStep
+from safetrain.steps.keras_steps import KerasStep
+from safetrain.tracing.watching import Reads
+from tests.reads import programs
+
+X = np.linspace(-1, 1, 24, dtype="float32").reshape(12, 2)
+Y = X.sum(axis=1, keepdims=True)
+QUIET = {"batch_size": 4, "verbose": 0}
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("read", "change", "matters"),
+    [*[(*case, True) for case in programs.SEEN], *[(*case, False) for case in programs.UNRELATED]],
+)
+def test_the_analysis_sees_through_autographs_copies_of_the_code(tmp_path, read, change, matters):
+    read, change = programs.load(tmp_path, read, change, in_function=len(read) % 2)
+    reads, nothing = Reads(), ClosureScan({})
+
+    def run(_):
+        with reads.listening():
+            graphs.with_autograph(read)()
+        return SimpleNamespace(function=SimpleNamespace(graph=tf.Graph()))
+
+    reads.trace({"step": read}, nothing, run)
+    reads.keep(nothing)
+    assert reads.change(thorough=True) is None
+    change()
+    assert bool(reads.change(thorough=False)) == matters
+
+
+@pytest.mark.parametrize(("read", "change"), [*programs.SEEN[::20], ("data.__dict__['beta']", "data.beta = 2.0")])
+def test_a_step_is_traced_once_more_after_a_change(tmp_path, read, change):
+    read, change = programs.load(tmp_path, read, change, in_function=False)
+    step = safetrain.step(lambda: tf.constant(float(read())))
+    assert [step(), step()] == [read(), read()]
+    change()
+    assert [step(), step()] == [read(), read()]
+    assert step.trace_count == 2
+
+
+def test_a_trainer_sees_a_change_between_calls_between_epochs_and_between_steps():
+    class Config:
+        beta = 1.0
+
+    class Trial(Config):
+        pass
+
+    def train_step(x):
+        return tf.constant(Trial.beta)
+
+    def double(*_, **__):
+        Config.beta *= 2
+
+    trainer = SafeTrainer(train_step=train_step)
+
+    def losses(**hooks):
+        callbacks = [keras.callbacks.LambdaCallback(**hooks)]
+        return trainer.fit(X, epochs=2, callbacks=callbacks, batch_size=6, verbose=0).history["loss"]
+
+    assert losses() == [1, 1]
+    double()
+    assert losses(on_epoch_end=double) == [2, 4]
+    assert losses(on_train_batch_end=double) == [12, 48]
+    with pytest.raises(RetraceError, match=r"`Trial.beta`, which it reads from outside, keeps changing"):
+        trainer.fit(X, batch_size=1, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=double)])
+
+
+def test_a_trainer_looks_at_all_of_a_huge_array(monkeypatch):
+    monkeypatch.setattr("safetrain.state.reads.watches.COPIED_BYTES", 1000)
+    table = np.zeros(1_000_000, "float32")
+    trainer = SafeTrainer(train_step=lambda x: tf.reduce_sum(table))
+    trainer.fit(X, **QUIET)
+    table[777_777] = 3
+    assert trainer.fit(X, **QUIET).history["loss"] == [3]
+
+
+def test_a_tf_function_that_only_the_run_reveals_serves_no_stale_trace():
+    weights = {"beta": 1.0}
+
+    class Losses:
+        @staticmethod
+        def total():
+            return term()
+
+    @tf.function
+    def term():
+        return tf.constant(weights["beta"])
+
+    term()
+    step = safetrain.step(lambda: Losses.total())
+    assert step() == 1
+    weights["beta"] = 2.0
+    assert step() == 2
+
+
+def test_each_object_that_is_passed_in_has_its_own_values():
+    class Config:
+        beta = 1.0
+
+    first, second = Config(), Config()
+    step = safetrain.step(lambda configs: tf.constant(configs[0].beta + 10 * configs[1].beta))
+    assert step([first, second]) == 11
+    first.beta = 2.0
+    assert step([first, second]) == 12
+    Config.beta = 3.0
+    assert [step([first, second]), step([second, first])] == [32, 23]
+
+
+def test_what_tensorflow_calls_on_every_step_may_change_what_it_likes():
+    waiting, table = collections.deque(np.arange(20.0)), np.zeros(())
+    look = functools.partial(np.copy, table)
+
+    @safetrain.step
+    def step():
+        return tf.numpy_function(waiting.popleft, [], tf.float64) + tf.numpy_function(look, [], tf.float64)
+
+    for count in range(20):
+        table[...] = count
+        assert step() == 2 * count
+    assert step.trace_count == 1
+
+
+def test_what_a_method_read_keeps_its_instance_no_longer():
+    class Agent:
+        def __init__(self):
+            self.parts, self.hook, self.table = [{"owner": self, "beta": 1.0}], self.beta, np.ones(3)
+
+        def beta(self):
+            return sum(part["beta"] for part in self.parts)
+
+        @safetrain.step
+        def act(self):
+            return tf.constant(self.hook() * self.table)
+
+    agent = Agent()
+    agent.act()
+    held = weakref.ref(agent)
+    del agent
+    gc.collect()
+    assert held() is None
+
+
+def test_a_setting_of_a_keras_layer_or_optimizer_is_seen():
+    dropout, optimizer = keras.layers.Dropout(1e-9), keras.optimizers.SGD(1.0)
+    weight = keras.Variable(0.0)
+
+    @safetrain.step
+    def step():
+        weight.assign(0.0)
+        optimizer.apply([tf.constant(-4.0)], [weight])
+        return tf.reduce_min(dropout(tf.ones(99), training=True)), weight + 0
+
+    assert np.allclose(step(), [1, 4])
+    optimizer.clipvalue = 1.0
+    assert step()[1] == 1
+    dropout.rate = 0.5
+    assert step()[0] == 0
+    assert step.trace_count == 3
+
+
+class Annealed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.beta = keras.layers.Dense(1, kernel_initializer="ones"), 1.0
+        self.compile("sgd", "mse")
+
+    def call(self, x):
+        return self.beta * self.dense(x)
+
+
+def force(model):
+    for make in (model.make_train_function, model.make_test_function, model.make_predict_function):
+        make(force=True)
+
+
+def unset(model):
+    model.train_function = model.test_function = model.predict_function = None
+
+
+def ask_again(model):
+    model.make_train_function()
+
+
+@pytest.mark.parametrize("renew", [force, unset, ask_again])
+def test_a_new_keras_function_between_calls_is_a_new_trace(renew):
+    def results(wrap):
+        owner = wrap(model := Annealed())
+        for beta in (1.0, 0.5):
+            model.beta = beta
+            renew(model)
+            yield owner.fit(X, -Y, shuffle=False, **QUIET).history["loss"][0]
+            yield owner.evaluate(X, -Y, **QUIET)
+            yield owner.predict(X, **QUIET).sum(where=Y > 0)
+
+    np.testing.assert_allclose(list(results(SafeTrainer)), list(results(lambda model: model)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("hook", ["on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end"])
+def test_a_callback_that_forces_a_new_function_gets_it_when_keras_does(hook):
+    def history(wrap):
+        model = Annealed()
+        model(X)
+
+        def anneal(*_, **__):
+            model.beta *= 0.8
+            force(model)
+
+        callbacks = [keras.callbacks.LambdaCallback(**{hook: anneal})]
+        options = {"epochs": 2, "shuffle": False, "validation_data": (X, -Y), "batch_size": 6, "verbose": 0}
+        return list(wrap(model).fit(X, -Y, callbacks=callbacks, **options).history.values())
+
+    np.testing.assert_allclose(history(SafeTrainer), history(lambda model: model), rtol=1e-5)
+
+
+def test_a_function_of_the_users_own_is_not_skipped_in_silence():
+    class Wrapping(Annealed):
+        def make_predict_function(self, force=False):
+            super().make_predict_function(force)
+            inner = self.predict_function
+            self.predict_function = lambda data: 2 * inner(data)
+
+    with pytest.warns(SafeTrainWarning, match="`model.predict_function` isn't Keras's own") as caught:
+        SafeTrainer(Wrapping()).predict(X, **QUIET)
+    assert len(caught) == 1
+
+
+class Scaling(keras.Layer):
+    def adapt(self, data):
+        self._largest = np.abs(data).max()
+
+    def call(self, x):
+        return x / self._largest
+
+
+WORDS = np.array([["a"], ["a"], ["b"], ["c"]], object), np.array([["c"], ["c"], ["d"], ["a"]], object)
+ADAPTABLE = {
+    "Normalization": (keras.layers.Normalization, X, 3 * X + 1),
+    "Discretization": (lambda: keras.layers.Discretization(num_bins=3), X, 3 * X + 1),
+    "IntegerLookup": (keras.layers.IntegerLookup, np.array([[1], [1], [2]]), np.array([[2], [2], [3]])),
+    "StringLookup": (keras.layers.StringLookup, *WORDS),
+    "TextVectorization": (keras.layers.TextVectorization, *WORDS),
+    "the user's": (Scaling, X, 3 * X),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTABLE)
+def test_a_layer_that_was_adapted_again_is_seen(kind):
+    make, first, second = ADAPTABLE[kind]
+    layer, batch = make(), tf.constant(first)
+    layer.adapt(first)
+    model = keras.Sequential([layer])
+    before, trainer, step = model(batch), SafeTrainer(model), safetrain.step(lambda x: model(x))
+    for data in (None, second):
+        if data is not None:
+            layer.adapt(data)
+        np.testing.assert_allclose(trainer.predict(batch, verbose=0), model(batch), rtol=1e-5)
+        np.testing.assert_allclose(step(batch), model(batch), rtol=1e-5)
+    assert not np.array_equal(model(batch), before)
+
+
+def test_a_step_tells_the_plain_values_that_it_read(monkeypatch):
+    class Config:
+        power, terms, unread = 2, [0.5, 0.25], 7
+
+    def loss(y, predicted):
+        return sum(Config.terms) * keras.ops.mean((y - predicted) ** Config.power)
+
+    steps = []
+    for kind in (KerasStep, FunctionStep):
+        monkeypatch.setattr(kind, "finalize", lambda step: steps.append(step))
+    model = Annealed()
+    model.compile("sgd", loss)
+    SafeTrainer(model, checkpoint_dir="own").fit(X, Y, **QUIET)
+    SafeTrainer(train_step=lambda x, y: loss(y, model(x))).fit(X, Y, **QUIET)
+    expected = {"model.beta": 1.0, "Config.power": 2, "Config.terms[0]": 0.5, "Config.terms[1]": 0.25}
+    assert len(steps) == 2
+    for step in steps:
+        assert {name: value for name, value in step.values_read().items() if "trainable" not in name} == expected
+
+
+class Lazy(tf.Module):
+    """Like Sonnet's modules, it refuses to list its variables before its first call."""
+
+    weight = None
+
+    def __call__(self, x):
+        if self.weight is None:
+            self.weight = tf.Variable(tf.zeros((2, 1)))
+        return x @ self.weight
+
+    @property
+    def variables(self):
+        if self.weight is None:
+            raise ValueError("no variables yet")
+        return [self.weight]
+
+    trainable_variables = variables
+
+
+def lazy_module():
+    net, optimizer = Lazy(), keras.optimizers.Adam(0.1)
+    return net, optimizer
+
+
+def sonnet_module():
+    snt = pytest.importorskip("sonnet")
+    net, optimizer = snt.nets.MLP([3, 1], w_init=snt.initializers.Constant(0.3)), snt.optimizers.Adam(0.1)
+    return net, optimizer
+
+
+@pytest.mark.parametrize("make", [lazy_module, sonnet_module])
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_a_module_that_is_not_yet_built_trains_and_resumes(make, is_passed):
+    def program():
+        net, optimizer = make()
+
+        def train_step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((net(x) - y) ** 2)
+            optimizer.apply(tape.gradient(loss, net.trainable_variables), net.trainable_variables)
+            return loss
+
+        return net, train_step
+
+    expected, step = program()
+    for start in [0, 4, 8] * 2:
+        step(tf.constant(X[start : start + 4]), tf.constant(Y[start : start + 4]))
+    for epochs in (1, 2):
+        net, step = program()
+        trainer = SafeTrainer(net if is_passed else None, train_step=step, checkpoint_dir="run")
+        trainer.fit(X, Y, epochs=epochs, shuffle=False, **QUIET)
+    for got, want in zip(net.variables, expected.variables, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4)
