@@ -1,4 +1,4 @@
-"""TensorFlow's private names for reading, rewiring and calling traced graphs."""
+"""TensorFlow's private names for reading, copying and calling traced graphs."""
 
 import contextlib
 import re
@@ -19,6 +19,7 @@ context = Module("tensorflow.python.eager.context")
 distribute_utils = Module("tensorflow.python.distribute.distribute_utils")
 ops = Module("tensorflow.python.framework.ops")
 polymorphic_function = Module("tensorflow.python.eager.polymorphic_function.polymorphic_function")
+record = Module("tensorflow.python.eager.record")
 summary_ops_v2 = Module("tensorflow.python.ops.summary_ops_v2")
 tf_method_target = Module("tensorflow.python.eager.polymorphic_function.tf_method_target")
 
@@ -50,6 +51,34 @@ def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
     return [op.graph._get_function(name).graph for name in names]
 
 
+@needed
+def inner_graph(op: tf.Operation, attribute: str) -> tf.Graph:
+    """Return the one that an attribute names, such as a loop's "body"."""
+    return op.graph._get_function(op.get_attr(attribute).name).graph
+
+
+@needed
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Add an op like this one to the current graph, on other inputs, and return its outputs."""
+    graph = tf.compat.v1.get_default_graph()
+    attributes = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    for attribute in attributes.values():
+        for function in (attribute.func, *attribute.list.func):
+            if function.name:
+                graph._add_function_recursive(op.graph._get_function(function.name))
+    dtypes = [output.dtype for output in op.outputs]
+    copy = graph._create_op_internal(op.type, list(inputs), dtypes, name=op.name, attrs=attributes)
+    for new, old in zip(copy.outputs, op.outputs, strict=True):
+        if new.shape != old.shape:
+            new.set_shape(old.shape)
+    return list(copy.outputs)
+
+
+def is_differentiated_call(op: tf.Operation) -> bool:
+    """Tell whether an op calls a `tf.function` in the form that also returns what its gradient needs."""
+    return op.type.endswith("PartitionedCall") and op.get_attr("f").name.startswith("__forward")
+
+
 def is_compiled_call(op: tf.Operation) -> bool:
     """Tell whether an op calls a `tf.function(jit_compile=True)`."""
     attributes = op.node_def.attr
@@ -57,12 +86,9 @@ def is_compiled_call(op: tf.Operation) -> bool:
 
 
 @needed
-def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
-    """Make every op that reads `old` read `new`."""
-    for consumer in old.consumers():
-        for index, tensor in enumerate(list(consumer.inputs)):
-            if tensor is old:
-                consumer._update_input(index, new)
+def is_taping() -> bool:
+    """Tell whether a GradientTape or a ForwardAccumulator is recording."""
+    return bool(record.could_possibly_record())
 
 
 @needed

@@ -80,6 +80,7 @@ class Validation:
             )
         metrics = [variable for metric in train.metrics() for variable in variables_of(metric)]
         undo = remember([*metrics, *self.runner.written_variables()])
+        self.runner.planner.forget_trips()  # so that a pass which is stopped and run again rounds alike
         halted = False
 
         def halt() -> bool:

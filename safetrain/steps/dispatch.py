@@ -218,9 +218,10 @@ class Dispatcher:
         return trace
 
     def _run(self, trace: Trace, chunk: Chunk) -> Sequence[Any]:
-        program = self._programs.get(trace, chunk, xla=self._jit is Jit.ON)
+        # An XLA program is a copy of the trace, and has none of its custom gradients.
+        program = self._programs.get(trace, chunk, xla=self._jit is Jit.ON and not graphs.is_taping())
         outputs = program(chunk) if program else None
-        return trace(chunk.tensors) if outputs is None else outputs
+        return outputs if isinstance(outputs, list) else trace(chunk.tensors)
 
 
 def _scan(function: Callable[..., Any], roots: dict[str, Any]) -> ClosureScan:

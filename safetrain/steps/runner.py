@@ -18,7 +18,7 @@ from safetrain.tracing.options import Jit
 from safetrain.tracing.planner import Planner
 from safetrain.tracing.plans import Plan
 from safetrain.tracing.program_cache import ProgramCache
-from safetrain.tracing.programs import Program, can_fuse
+from safetrain.tracing.programs import Program, Undone, can_fuse
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace
 
@@ -54,6 +54,7 @@ class Runner:
         self._version: Any = None
         self._capacity = self._pace = 1
         self._stale_after_hooks = 0
+        self._just_tripped = False
 
     def prepare(self, layouts: Sequence[Layout], steps: int | None) -> None:
         """Trace and plan a run of `steps` steps on such batches. No variable changes, though some may be made."""
@@ -79,6 +80,7 @@ class Runner:
         self._begin_run(chunk.layout, is_long=False)
         trace = self._trace(chunk.layout)
         self._note_built_layers(traced)
+        self.planner.forget_trips()
         return next(self._run_traced(trace, chunk, self.planner.jit.forced))[0]
 
     def begin_pass(self, watcher: str | None) -> None:
@@ -109,6 +111,10 @@ class Runner:
             return None
         watcher = self._watcher
         most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
+        if self.planner.keeps_tripping:
+            return Plan(
+                "graph", "they keep meeting NaN or infinite values, which XLA treats differently", most, watcher
+            )
         return Plan("xla" if self.planner.decision.xla else "graph", self.planner.decision.reason, most, watcher)
 
     @property
@@ -174,20 +180,50 @@ class Runner:
             for index in range(chunk.start, chunk.stop):
                 yield from self._run_traced(trace, Chunk(chunk.layout, chunk.batch(index)), xla)
             return
-        program = self._programs.get(trace, chunk, xla=xla)
-        if program is None:
-            yield trace.pack(trace(chunk.tensors)), None
-            return
-        block, rest = chunk.split(program.most_steps)
-        untried = program.xla and not program.has_run and not self.planner.jit.forced
-        if (outputs := self._first_call(trace, program, block) if untried else program(block)) is None:
-            yield from self._run_traced(trace, block, xla=False)
-        else:
+        rest: Chunk | None = chunk
+        while rest is not None:
+            block, outputs = self._run_block(trace, rest, xla)
+            if xla:
+                self.planner.advance(block.steps)
             yield trace.pack(outputs), block.steps if self._collect and block.stacked else None
-        if rest is not None:
-            yield from self._run_traced(trace, rest, xla and self.planner.wants_xla(trace, rest.layout))
+            _, rest = rest.split(block.steps)
+            xla = xla and self.planner.wants_xla(trace, chunk.layout)
 
-    def _first_call(self, trace: Trace, program: Program, block: Chunk) -> list[Any] | None:
+    def _run_block(self, trace: Trace, chunk: Chunk, xla: bool) -> tuple[Chunk, list[Any]]:
+        """Run the chunk's first steps, all under XLA or all on the graph. Return those steps and their outputs."""
+        if xla and not self.planner.decision.detour and (done := self._try_xla(trace, chunk)):
+            return done
+        program = self._programs.get(trace, chunk, xla=False)
+        if program is None:
+            return chunk, trace(chunk.tensors)
+        detour = self.planner.decision.detour if xla else 0
+        block, _ = chunk.split(min(program.most_steps, detour or chunk.steps))
+        outputs = program(block)
+        assert not isinstance(outputs, Undone)  # the graph has no guards
+        return block, outputs
+
+    def _try_xla(self, trace: Trace, chunk: Chunk) -> tuple[Chunk, list[Any]] | None:
+        """Run steps up to the first that trips the guards. If that is the chunk's first, run none and return None.
+
+        Which steps run under XLA thus follows from their values, wherever blocks end.
+        """
+        steps = 1 if self._just_tripped else chunk.steps  # a variable that stays NaN shows only when a block ends
+        while steps:
+            program = self._programs.get(trace, chunk, xla=True)
+            if program is None or not program.xla:
+                return None
+            block, _ = chunk.split(min(steps, program.most_steps))
+            untried = not program.has_run and not self.planner.jit.forced
+            outputs = self._first_call(trace, program, block) if untried else program(block)
+            if not isinstance(outputs, Undone):
+                self._just_tripped = False
+                return None if outputs is None else (block, outputs)
+            steps = outputs.retry
+        self._just_tripped = True
+        self.planner.trip()
+        return None
+
+    def _first_call(self, trace: Trace, program: Program, block: Chunk) -> list[Any] | Undone | None:
         """Call a program that XLA has yet to compile. If that fails, nothing has run, so nothing has changed."""
         with contextlib.suppress(*_COMPILE_ERRORS):
             return program(block)

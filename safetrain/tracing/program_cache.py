@@ -8,6 +8,7 @@ from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
 from safetrain.tracing.programs import Program
 from safetrain.tracing.trace import Trace
+from safetrain.tracing.xla_guards import Guards
 
 
 class _Key(NamedTuple):
@@ -39,11 +40,14 @@ class ProgramCache:
             return program
         if xla and not self._admit(sum(each.xla for programs in self._by_trace.values() for each in programs)):
             return self.get(trace, chunk, xla=False)
-        kept[key] = Program(trace, chunk.layout, stacked=chunk.stacked, xla=xla, collect=self._collect)
+        guards = trace.guards if xla else Guards.NONE
+        kept[key] = Program(trace, chunk.layout, stacked=chunk.stacked, xla=xla, guards=guards, collect=self._collect)
         return kept[key]
 
     def compile_from(self, twin: Trace, trace: Trace, chunk: Chunk) -> Program:
         """Replace a trace's XLA program for this chunk with one built on another trace of the same step."""
-        program = Program(twin, chunk.layout, stacked=chunk.stacked, xla=True, collect=self._collect)
+        program = Program(
+            twin, chunk.layout, stacked=chunk.stacked, xla=True, guards=trace.guards, collect=self._collect
+        )
         self._by_trace[trace][_Key(True, chunk.stacked, chunk.layout)] = program
         return program

@@ -1,7 +1,9 @@
 """A trace wrapped to run a block of steps in one call."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,16 @@ from safetrain.data.buffers import padded
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Form, Layout, stack_capacity
 from safetrain.tracing.trace import Trace, components
+from safetrain.tracing.xla_copy import Guarded, all_finite, guarded_call
+from safetrain.tracing.xla_guards import Guards
+
+
+@dataclass(frozen=True)
+class Undone:
+    """A block whose guards tripped. Every variable is as it was before the block."""
+
+    retry: int
+    """How many steps to try again: those before the one that tripped, or half if that one isn't known."""
 
 
 class Program:
@@ -19,40 +31,53 @@ class Program:
 
     The bounds are a tensor and the stack has a fixed capacity, so XLA compiles once, and the weights don't depend on
     where blocks end. It returns the last step's outputs; or, to `collect`, every step's, stacked.
+
+    If its guards trip, a block is undone and has no outputs. Whether a step trips never depends on its block.
     """
 
-    def __init__(self, trace: Trace, layout: Layout, *, stacked: bool, xla: bool, collect: bool = False) -> None:
+    def __init__(
+        self, trace: Trace, layout: Layout, *, stacked: bool, xla: bool, guards: Guards, collect: bool = False
+    ) -> None:
         self._capacity = layout.capacity if stacked and xla else None
-        self._guarded = trace.guarded and xla
+        self._can_trip = can_trip = Guards.ERRORS in guards
         self.xla, self.has_run = xla, False
         self.most_steps = output_capacity(trace) if collect else STACK_BATCHES
-        self._count = len(trace.output_specs)
         stack_size = min(self.most_steps, layout.capacity) if collect else None
 
         step: Any = weakref.proxy(trace)  # TensorFlow keeps this closure, and a program must not keep its trace
 
         def block(bounds: tf.Tensor, *tensors: Any) -> list[Any]:
             saved = [(variable, tf.identity(variable)) for variable in undone]
-            outputs = _loop(step, bounds, tensors, xla, stack_size) if stacked else step(tensors)
-            for variable, value in saved:
-                variable.assign(tf.where(outputs[-1], variable, value), read_value=False)
-            return outputs
+            run_step = functools.partial(_step, step, guards)
+            if stacked:
+                outputs, sound, passed = _loop(run_step, step.output_specs, bounds, tensors, xla, stack_size)
+            else:
+                (outputs, sound), passed = run_step(tensors), tf.constant(0)
+            if not can_trip:
+                return outputs
+            retry = tf.where(sound, (bounds[1] - bounds[0]) // 2, passed)
+            if Guards.VALUES in guards:
+                sound &= all_finite(undone)
+            tf.cond(sound, lambda: None, functools.partial(_restore, saved))
+            return [*outputs, tf.where(sound, -1, retry)]
 
-        undone = trace.written_variables if self._guarded else []
+        undone = trace.written_variables if can_trip else []
         forms = (layout if xla else trace.layout).forms
         specs = [(form._replace(shape=(self._capacity, *form.shape)) if stacked else form).spec() for form in forms]
         function = tf.function(block, autograph=False, jit_compile=xla or None)
         self._function = function.get_concrete_function(tf.TensorSpec([2], tf.int32), *specs)
 
-    def __call__(self, chunk: Chunk) -> list[Any] | None:
-        """Return the outputs; or None, with every variable as it was, if the plain graph might have raised."""
+    def __call__(self, chunk: Chunk) -> list[Any] | Undone:
         if self._capacity and chunk.tensors and len(chunk.tensors[0]) < self._capacity:
             # In place, for the chunk's other blocks too.
             chunk.tensors[:] = [graphs.adopt(padded(np.asarray(each), self._capacity)) for each in chunk.tensors]
         bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
         outputs = graphs.call_flat(self._function, [bounds, *components(chunk.tensors)])
         self.has_run = True
-        return None if self._guarded and not outputs[-1].numpy() else outputs[: self._count]
+        if not self._can_trip:
+            return outputs
+        retry = int(outputs[-1].numpy())
+        return outputs[:-1] if retry < 0 else Undone(retry)
 
 
 def can_fuse(trace: Trace, collect: bool) -> bool:
@@ -68,18 +93,34 @@ def output_capacity(trace: Trace) -> int:
     return stack_capacity([Form(spec.dtype, tuple(spec.shape)) for spec in specs])
 
 
-def _loop(trace: Trace, bounds: tf.Tensor, stacks: Sequence[tf.Tensor], xla: bool, stack_size: int | None) -> list[Any]:
-    specs = trace.output_specs
-    start, stop = tf.unstack(bounds)
-    guarded = trace.guarded and xla
+def _restore(saved: Sequence[tuple[tf.Variable, tf.Tensor]]) -> None:
+    for variable, value in saved:
+        variable.assign(value, read_value=False)
 
-    def one_step(index: tf.Tensor, in_range: tf.Tensor, kept: list[Any]) -> tuple[Any, ...]:
+
+def _step(trace: Trace, guards: Guards, tensors: Sequence[Any]) -> Guarded:
+    if guards:
+        return guarded_call(trace.function, components(tensors), guards)
+    return trace(tensors), tf.constant(True)
+
+
+def _loop(
+    run_step: Callable[[Sequence[Any]], Guarded],
+    specs: Sequence[Any],
+    bounds: tf.Tensor,
+    stacks: Sequence[tf.Tensor],
+    xla: bool,
+    stack_size: int | None,
+) -> tuple[list[Any], tf.Tensor, tf.Tensor]:
+    """Return the outputs, whether every step was sound, and how many steps came before the last one that ran."""
+    start, stop = tf.unstack(bounds)
+
+    def one_step(index: tf.Tensor, _: tf.Tensor, kept: list[Any]) -> tuple[Any, ...]:
         # On the graph, a slice shares the stack's memory.
-        outputs = trace([tf.gather(stack, index) if xla else stack[index] for stack in stacks])
-        latest = outputs[: len(specs)]
+        latest, sound = run_step([tf.gather(stack, index) if xla else stack[index] for stack in stacks])
         if stack_size:
             latest = [array.write(index - start, output) for array, output in zip(kept, latest, strict=True)]
-        return index + 1, outputs[-1] if guarded else in_range, latest
+        return index + 1, sound, list(latest)
 
     if stack_size:
         size = stack_size if xla else stop - start
@@ -87,11 +128,11 @@ def _loop(trace: Trace, bounds: tf.Tensor, stacks: Sequence[tf.Tensor], xla: boo
     else:
         kept = [tf.zeros([size or 0 for size in spec.shape] if spec.shape.rank else [], spec.dtype) for spec in specs]
         shapes = (tf.TensorShape([]), tf.TensorShape([]), [spec.shape for spec in specs])
-    _, in_range, kept = tf.while_loop(
-        lambda index, in_range, _: (index < stop) & in_range if guarded else index < stop,
+    end, sound, kept = tf.while_loop(
+        lambda index, sound, _: (index < stop) & sound if xla else index < stop,
         one_step,
         (start, tf.constant(True), kept),
         shape_invariants=shapes,
         parallel_iterations=1,
     )
-    return [*(array.stack() if stack_size else array for array in kept), in_range]
+    return [array.stack() if stack_size else array for array in kept], sound, end - 1 - start

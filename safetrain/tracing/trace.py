@@ -13,7 +13,6 @@ from safetrain._private import caches, graphs
 from safetrain.data import nests
 from safetrain.data.layout import Fixed, Layout
 from safetrain.tracing import xla_guards, xla_rule
-from safetrain.tracing.devices import has_gpu
 from safetrain.tracing.options import Jit
 
 Body = Callable[[Any], Any]
@@ -39,7 +38,7 @@ def collect_dropped_traces() -> None:
 class Trace:
     """A body as a concrete function from a layout's tensors to flat outputs, and what XLA would make of it.
 
-    When `guarded`, the last output tells whether every index was in range.
+    `function` holds the body's ops and no others. The `guards` go into a copy, which an XLA `Program` makes.
     """
 
     def __init__(
@@ -48,7 +47,7 @@ class Trace:
         collect_dropped_traces()
         self.layout, self._resumable = layout, resumable
         self.verdict = xla_rule.XlaVerdict()
-        self.guarded = False
+        self.guards = xla_guards.guards_for(jit)
         self._tree: nests.Tree = None
         self._is_tensor: list[bool] = []
 
@@ -96,14 +95,7 @@ class Trace:
             caches.bound_fused_shapes(graph)
         if jit is Jit.AUTO:
             self.verdict = xla_rule.judge(graph)
-        if jit is Jit.OFF or self.verdict.obstacle:
-            return outputs
-        # On a GPU the plain graph raises nothing either, and a copy of the state would be dear.
-        in_range = None if has_gpu() else xla_guards.all_in_range(graph)
-        if jit is not Jit.LIKE_KERAS:
-            xla_guards.match_uniform_draws(graph)
-        self.guarded = in_range is not None
-        return [*outputs, in_range] if self.guarded else outputs
+        return outputs
 
 
 def components(tensors: Sequence[Any]) -> Sequence[tf.Tensor]:

@@ -10,32 +10,13 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing import xla_guards
+from safetrain.tracing import xla_copy, xla_guards, xla_ops
 from safetrain.tracing.devices import has_gpu
 
-# Ops that give the same result under XLA up to rounding, and that can't fail once their shapes are known.
-_SAME_UNDER_XLA = frozenset(
-    """
-    Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh AssignAddVariableOp AssignSubVariableOp
-    AssignVariableOp Atan Atan2 Atanh BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAdd BiasAddGrad Bitcast BitwiseAnd
-    BitwiseOr BitwiseXor BroadcastArgs BroadcastGradientArgs BroadcastTo Cast Ceil ClipByValue ConcatOffset ConcatV2
-    Const Cos Cosh Cumprod Cumsum Div DivNoNan DynamicStitch Einsum Elu EluGrad Equal Erf Erfc Exp ExpandDims Expm1
-    Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN If InvertPermutation IsFinite IsInf IsNan
-    L2Loss LeakyRelu LeakyReluGrad LeftShift Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr
-    MatMul MatrixBandPart Max Maximum Mean Min Minimum Mul MulNoNan Neg NoOp NotEqual OneHot OnesLike Pack Pad PadV2
-    PartitionedCall Placeholder Pow PreventGradient Prod Range Rank ReadVariableOp RealDiv Reciprocal ReciprocalGrad
-    Relu Relu6 Relu6Grad ReluGrad Reshape ReverseV2 RightShift Rint Round Rsqrt RsqrtGrad Select SelectV2 Selu
-    SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign Sin Sinh Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus
-    SoftplusGrad Softsign SoftsignGrad Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze
-    StatefulPartitionedCall StatelessIf StatelessRandomGetAlg StatelessRandomGetKeyCounter StatelessWhile StopGradient
-    StridedSlice StridedSliceGrad Sub Sum Tan Tanh TanhGrad Tile TopKV2 Transpose Unpack VariableShape While Xdivy
-    Xlog1py Xlogy ZerosLike
-    EmptyTensorList TensorListElementShape TensorListFromTensor TensorListGetItem TensorListLength TensorListPopBack
-    TensorListPushBack TensorListReserve TensorListSetItem TensorListStack
-    """.split()  # noqa: SIM905
-)
-_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv", "MaxPool", "AvgPool")
 _LOOPS = ("While", "StatelessWhile")
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv", "MaxPool", "AvgPool")
+# Before an argmax, the graph of TensorFlow 2.18 skips these.
+_MAKING_TIES = ("Ceil", "Floor", "Relu", "Relu6", "Rint", "Sign")
 _GUESSED_TRIPS = 10
 
 # XLA saves the executor's cost for each op, and fuses elementwise ops; its CPU matrix products are no faster, and on
@@ -44,7 +25,7 @@ _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
 _MULTIPLIES_AN_ELEMENT = 16
 _MOST_PRODUCTS_PER_SAVING = 6
-# A guarded block keeps a copy of the variables, to undo a step whose indices were out of range.
+# A guarded block keeps a copy of the variables, to undo a step that met a bad value.
 _MOST_VARIABLE_BYTES = 128 << 20
 
 
@@ -92,22 +73,41 @@ def _obstacle(op: tf.Operation, place: str, on_cpu: bool) -> str | None:
         return "XLA's convolutions are slow on a CPU" if on_cpu else None
     if any(output.dtype in (tf.float16, tf.bfloat16) for output in op.outputs) and on_cpu:
         return "XLA rounds half precision differently"
-    if xla_guards.is_swappable(op) and place == "top":
+    if xla_guards.is_swappable(op):
         return None
-    if "Random" in op.type and op.type not in _SAME_UNDER_XLA:
+    if "Random" in op.type and op.type not in xla_ops.ALLOWED:
         return f"XLA would draw other random numbers in {op.type}"
-    if op.type.endswith("PartitionedCall") and op.get_attr("f").name.startswith("__forward"):
+    if graphs.is_differentiated_call(op):
         return "XLA may compile anew on each step for the gradient of a nested tf.function"
     if op.type in ("Assert", "CheckNumerics", "CheckNumericsV2"):
         return "XLA would skip the step's tf.debugging checks"
-    if xla_guards.can_fail(op):
-        hidden = place != "top" and not all(map(_is_constant, xla_guards.checked_inputs(op)))
-        return f"XLA would hide an index out of range in a nested {op.type}" if hidden else None
     if op.type in ("StridedSlice", "Slice") and not all(map(_is_constant, op.inputs[1:])):
         return "XLA would hide an index out of range in a slice"
     if op.type in _LOOPS and _trips(op) is None:
         return "the step has a loop of unknown length"
-    return None if op.type in _SAME_UNDER_XLA else f"{op.type} isn't known to give the same result under XLA"
+    if op.type == "TopKV2" and not op.get_attr("sorted"):
+        return "XLA would give an unsorted top_k in another order"
+    if op.type in ("ArgMax", "ArgMin") and xla_copy.origin(op.inputs[0]).op.type in _MAKING_TIES:
+        return f"XLA would break ties differently in {op.type}"
+    if place == "top" and not all(map(_is_constant, xla_ops.shaping_inputs(op))):
+        return f"the shape of a {op.type} depends on the data"
+    if op.type == "EmptyTensorList" and not _serves_loops_alone(op.outputs[0]):
+        return "XLA would hide the true length of a list that grows"
+    if op.type not in xla_ops.ALLOWED:
+        return f"{op.type} isn't known to give the same result under XLA"
+    untested = xla_ops.dtypes_of(op) - xla_ops.ALLOWED[op.type]
+    return f"{op.type} on {min(untested)} isn't known to give the same result under XLA" if untested else None
+
+
+def _serves_loops_alone(stack: tf.Tensor) -> bool:
+    """Tell whether a list only passes from loop to loop, as those do that keep a loop's values for its gradient."""
+    return all(
+        op.type == "ZerosLike"
+        or (op.type in _LOOPS and _serves_loops_alone(op.outputs[[each is stack for each in op.inputs].index(True)]))
+        or (op.type == "Identity" and _serves_loops_alone(op.outputs[0]))
+        or (op.type == "TensorListPushBack" and stack is op.inputs[1])  # an inner loop's, kept for an outer one
+        for op in stack.consumers()
+    )
 
 
 def _is_constant(tensor: tf.Tensor) -> bool:

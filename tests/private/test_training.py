@@ -82,13 +82,33 @@ def test_config_of_a_loss():
     assert models.config_of(keras.losses.Huber(2.0))["delta"] == 2
 
 
-def test_replace_uses():
-    def body(x):
-        result = -(sine := tf.sin(x))
-        graphs.replace_uses(sine, tf.cos(x))
-        return result
+def test_copy_op_takes_new_inputs_and_the_functions_that_the_op_calls():
+    function = concrete(lambda x: tf.switch_case(tf.cast(x, tf.int32), [lambda: x + 1, lambda: x * 5]), SCALAR)
+    (case,) = [op for op in function.graph.get_operations() if op.type.endswith("Case")]
+    assert concrete(lambda x: graphs.copy_op(case, [tf.constant(1), x]), SCALAR)(2.0) == [10]
 
-    assert concrete(body, SCALAR)(0.0) == -1
+
+def test_inner_graph():
+    function = concrete(lambda x: tf.cond(x > 0, lambda: tf.sin(x), lambda: x), SCALAR)
+    (branches,) = filter(graphs.is_control_flow, function.graph.get_operations())
+    assert "Sin" in [op.type for op in graphs.inner_graph(branches, "then_branch").get_operations()]
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_is_differentiated_call(watched):
+    def body(x):
+        with tf.GradientTape() as tape:
+            tape.watch([x] * watched)
+            y = tf.function(lambda x: tf.sin(x) * x)(x)
+        return tape.gradient(y, x)
+
+    assert any(map(graphs.is_differentiated_call, concrete(body, SCALAR).graph.get_operations())) == watched
+
+
+def test_is_taping():
+    with tf.GradientTape():
+        assert graphs.is_taping()
+    assert not graphs.is_taping()
 
 
 def test_captured_and_written_variables():

@@ -12,10 +12,10 @@ from safetrain import RetraceError, SafeTrainer, metal
 from safetrain.data.layout import Form, Layout
 from safetrain.errors import SafeTrainWarning
 from safetrain.steps.runner import Runner
-from safetrain.tracing import plans, xla_guards, xla_rule
+from safetrain.tracing import plans, xla_rule
 from safetrain.tracing.options import Jit
 from safetrain.tracing.trace import Trace
-from tests.zoo import CLASSES, assert_close, assert_identical, classifier, data, linear
+from tests.zoo import CLASSES, assert_close, assert_identical, classifier, data, linear, twins
 
 X, Y = data(100)
 
@@ -61,6 +61,13 @@ def test_a_label_or_an_id_out_of_range_raises_and_leaves_the_weights_finite(jit,
     assert trainer.plan.mode == ("xla" if jit else "graph")
 
 
+def test_without_xla_the_weights_are_keras_own_bit_for_bit():
+    ours, theirs = twins(lambda: classifier(layers.Dropout(0.3)))
+    for owner in (SafeTrainer(ours, jit=False), theirs):
+        owner.fit(X * 255, Y, batch_size=4, epochs=2, shuffle=False, verbose=0)
+    assert_identical(ours.get_weights(), theirs.get_weights())
+
+
 def verdict(body, *shapes):
     forms = tuple(Form(tf.float32, shape) for shape in shapes or [(4, 3)])
     return Trace(body, Layout(None, forms), Jit.AUTO).verdict
@@ -78,7 +85,11 @@ def index(x):
         (lambda x: tf.debugging.check_numerics(x, "x"), "tf.debugging"),
         (lambda x: tf.debugging.assert_positive(x), "tf.debugging"),
         (lambda x: x[index(x)], "slice"),
-        (lambda x: tf.cond(x[0, 0] > 0, lambda: tf.gather(x, index(x)), lambda: x[0]), "nested"),
+        (lambda x: tf.cond(x[0, 0] > 0, lambda: tf.gather(x, index(x)), lambda: x[0]), None),
+        (lambda x: tf.cast(x, tf.int8) * 2, "Mul on int8"),
+        (lambda x: tf.range(index(x)), "depends on the data"),
+        (lambda x: tf.math.top_k(x, 2, sorted=False).values, "unsorted"),
+        (lambda x: tf.argmax(tf.nn.relu(x)), "ties"),
         (lambda x: tf.while_loop(lambda y: y < 9, lambda y: [y * 2], [x[0, 0]]), "loop"),
         (lambda x: tf.nn.max_pool1d(x[None], 2, 2, "VALID"), "convolutions"),
         (lambda x: tf.numpy_function(np.sin, [x], tf.float32), "PyFunc"),
@@ -94,24 +105,6 @@ def test_auto_compiles_only_what_is_known_to_be_the_same(body, reason):
 def test_auto_leaves_large_matrix_products_to_the_graph():
     assert "matrix products" in verdict(lambda x: x @ x, (512, 512)).obstacle
     assert verdict(lambda x: x @ x, (16, 16)).obstacle is None
-
-
-@pytest.mark.parametrize(
-    ("body", "last_valid"),
-    [
-        (lambda i: tf.gather(tf.ones((2, 5)), i, axis=-1), 4),
-        (lambda i: tf.gather_nd(tf.ones((2, 5)), [[1, i]]), 4),
-        (lambda i: tf.math.unsorted_segment_sum([1.0], [i], 3), 2),
-        (lambda i: 7 // (i - 4), 3),
-    ],
-)
-def test_the_range_flag_turns_false_exactly_where_the_graph_raises(body, last_valid):
-    flag = tf.function(
-        lambda i: (body(i), xla_guards.all_in_range(tf.compat.v1.get_default_graph()))[1], jit_compile=True
-    )
-    assert flag(tf.constant(last_valid)) and not flag(tf.constant(last_valid + 1))
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        body(tf.constant(last_valid + 1))
 
 
 def test_auto_compiles_only_once_the_runs_are_long_enough_and_says_why():
