@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from safetrain.errors import CheckpointError, MemoryLimitError, RetraceError, SafeTrainError, TraceError
+from safetrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from safetrain.data.pipeline import safe_dataset
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from safetrain.steps.decorator import step
     from safetrain.trainer import SafeTrainer
 
-__version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",

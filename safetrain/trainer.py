@@ -119,6 +119,7 @@ class SafeTrainer:
         self._snapshots = Snapshots()
         self._padder = Padder(lengths) if lengths else None
         self._fits_done = 0
+        self._last_ending: str | None = None
         metal.check_once()
 
     @property
@@ -293,11 +294,12 @@ class SafeTrainer:
 
     def _fit(self, given: FitArguments) -> keras.callbacks.History:
         with (
-            Series.open(self._checkpoints, self._fits_done + 1, given.runner.step.workers) as series,
+            Series.open(self._checkpoints, self._fits_done + 1, self._last_ending, given.runner.step.workers) as series,
             open_fit(given, self._runners, series, self._guard, self._note_traced) as fit,
         ):
             fit.train()
             self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
+            self._last_ending = fit.checkpointer.ending
         return getattr(fit.run.model, "history", None)
 
     @contextlib.contextmanager

@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from safetrain._private.access import needed, optional
+from safetrain._private.access import Module, needed, optional
 
+config = Module("tensorflow.python.framework.config")
+
+_IGNORE = 1  # ExternalStatePolicy
 _DEFINING = ("_tensors", "_start", "_stop", "_step", "_count", "_batch_size", "_index", "_num_shards")
 
 
@@ -28,15 +32,21 @@ def kind(stage: tf.data.Dataset) -> str:
 
 
 @needed
-def function_graphs(stage: tf.data.Dataset) -> list[tf.Graph]:
-    """Return the graphs of the functions that a stage maps or filters with."""
-    return [wrapper.function.graph for wrapper in stage._functions()]
+def functions(stage: tf.data.Dataset) -> list[Any]:
+    """Return the concrete functions that a stage maps or filters with."""
+    return [wrapper.function for wrapper in stage._functions()]
 
 
 def defining_tensors(stage: tf.data.Dataset) -> list[tf.Tensor]:
     """Return the data, file names and counts that decide what a stage yields. Seeds and tuning are left out."""
     values = tf.nest.flatten([vars(stage).get(name) for name in _DEFINING])
     return [value for value in values if isinstance(value, tf.Tensor) and value.dtype not in (tf.variant, tf.resource)]
+
+
+def sources_of(stage: tf.data.Dataset) -> list[tf.Tensor]:
+    """Return the `defining_tensors`, and the names of the files that a stage reads itself, as a CSV reader does."""
+    names = vars(stage).get("_filenames")
+    return [*defining_tensors(stage), *([names] if isinstance(names, tf.Tensor) else [])]
 
 
 def file_names(stage: tf.data.Dataset) -> Any:
@@ -63,6 +73,56 @@ def is_unordered(stage: tf.data.Dataset) -> bool:
     return vars(stage).get("_deterministic") == "false"
 
 
+def is_parallel(stage: tf.data.Dataset) -> bool:
+    calls = vars(stage).get("_num_parallel_calls")
+    return calls is not None and int(calls) != 1
+
+
+@optional(False)
+def is_serial() -> bool:
+    """Tell whether op determinism is on, under which TensorFlow runs a pipeline's stateful functions in turn."""
+    return config.is_op_determinism_enabled()
+
+
 @needed
-def is_seeded(shuffle: tf.data.Dataset) -> bool:
-    return bool(shuffle._seed) or bool(shuffle._seed2)
+def seeds(shuffle: tf.data.Dataset) -> tuple[int, int]:
+    """Return a shuffle's two seeds, which are both 0 if it has none."""
+    return int(shuffle._seed), int(shuffle._seed2)
+
+
+def reshuffles(shuffle: tf.data.Dataset) -> bool:
+    return any(vars(shuffle).get(name) for name in ("_reshuffle_each_iteration", "_rerandomize"))
+
+
+def buffer_size(stage: tf.data.Dataset) -> int:
+    """Return how many elements a stage holds, or a negative number if that is all of them."""
+    return int(vars(stage).get("_buffer_size", -1))
+
+
+def keeps_files(stage: tf.data.Dataset) -> bool:
+    """Tell whether a stage writes its elements to disk, as `cache(path)` does."""
+    return kind(stage) == "Snapshot" or (kind(stage) == "Cache" and bool(np.asarray(vars(stage).get("_filename", ""))))
+
+
+@optional(None)
+def iterator_state(iterator: Any) -> bytes | None:
+    """Return an iterator's position and buffers, without any variable; or None if a stage can't be saved."""
+    try:
+        state = tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource, external_state_policy=_IGNORE)
+        return tf.io.serialize_tensor(state).numpy()
+    except tf.errors.OpError:
+        return None
+
+
+@needed
+def restored_iterator(dataset: tf.data.Dataset, state: bytes | None) -> Any:
+    options = tf.data.Options()
+    options.experimental_warm_start = False  # or it would prefetch, and so draw, before it has its state
+    iterator, serialized = iter(dataset.with_options(options)), tf.io.parse_tensor(state, tf.variant)
+    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=serialized)
+    return iterator
+
+
+def seeds_in(state: bytes) -> int:
+    """Return how many shuffles have their count of passes in an iterator's state."""
+    return state.count(b"epoch_num_random_samples")

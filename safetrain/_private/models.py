@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from safetrain._private.access import Module, needed, optional
 
+context = Module("tensorflow.python.eager.context")
 global_state = Module("keras.src.backend.common.global_state")
 seed_generator = Module("keras.src.random.seed_generator")
 
@@ -23,6 +24,31 @@ REMEMBERED_PRIVATELY: dict[type, tuple[str, ...]] = {
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """Return a layer and all that it holds. Not every trainable model has `.layers`."""
     return list(layer._flatten_layers())
+
+
+@needed
+def direct_sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Return the layers that a layer holds itself, without the inputs that building a Sequential adds."""
+    held = (
+        layer.layers if isinstance(layer, keras.Model) else layer._flatten_layers(include_self=False, recursive=False)
+    )
+    return [each for each in held if not isinstance(each, keras.layers.InputLayer)]
+
+
+def compile_arguments(model: Any) -> dict[str, Any]:
+    """Return what the last `compile()` was given."""
+    return dict(getattr(getattr(model, "_compile_config", None), "config", {}))
+
+
+@optional(None)
+def eager_seeds() -> Any:
+    """Return the generator from which eager `tf.random` calls get their seeds, once a global seed is set."""
+    return getattr(context.context(), "_rng", None)
+
+
+def global_seed() -> int | None:
+    """Return the seed that `keras.utils.set_random_seed` or `tf.random.set_seed` was given."""
+    return getattr(context.context(), "_seed", None)
 
 
 def compilation(model: keras.Layer) -> object:
@@ -95,9 +121,14 @@ def unbuilt_twin(optimizer: keras.Optimizer) -> keras.Optimizer:
     return type(optimizer).from_config(without_schedule(optimizer).get_config())
 
 
+def loss_settings(loss: keras.Loss) -> dict[str, Any]:
+    """Return the arguments that a built-in loss keeps for its function."""
+    return getattr(loss, "_fn_kwargs", {})
+
+
 def config_of(configured: Any) -> dict[str, Any]:
     """Return a loss's, a regularizer's or a schedule's settings. Keras 3.12's `get_config` omits some of a loss's."""
-    return {**getattr(configured, "_fn_kwargs", {}), **configured.get_config()}
+    return {**loss_settings(configured), **configured.get_config()}
 
 
 def is_higher_better(metric: keras.Metric) -> bool | None:

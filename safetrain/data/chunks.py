@@ -1,6 +1,7 @@
 """The unit in which data reaches a step, and the protocol of whatever supplies it."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safetrain.data.layout import Layout
@@ -29,11 +30,29 @@ class Chunk(NamedTuple):
         return [tensor[index] for tensor in self.tensors] if self.stacked else self.tensors
 
 
+class Return(NamedTuple):
+    """The place where an earlier process stopped reading, and the means of getting back there."""
+
+    lap: int
+    batch: int
+    lap_cap: int | None
+    """The most batches that were read of each lap before."""
+    state: dict[str, Any]
+    """What `Source.state` gave there. Checkpoints of format 1 have none."""
+    is_final: bool
+    """Whether the fit had finished, so that no more is read."""
+    progress: Callable[[], None]
+    """To be called for each batch that is replayed. It raises if the run is to stop."""
+
+
 class Source(abc.ABC):
     """An input of any kind, as batches in laps. A lap is one pass over the data, and need not be an epoch."""
 
     rows: int | None = None
     """How many rows a lap has, if that is known."""
+
+    given: Any = None
+    """The user's data set, if it is one that has a state of its own."""
 
     gathers_own_share = False
     """Whether, among several workers, its tensors hold only this one's rows of each batch."""
@@ -58,9 +77,18 @@ class Source(abc.ABC):
         A source that the user could watch reads no further than `budget` batches, and only one ahead if `singly`.
         """
 
-    def resume(self, lap: int, index: int, lap_cap: int | None) -> None:
-        """Go to where an earlier process stopped, having read at most `lap_cap` batches of each lap before."""
-        self.seek(lap, index)
+    def keep_place(self, *, often: bool) -> None:  # noqa: B027
+        """Before any reading: be ready for `state`, `often` or only in an emergency."""
+
+    def pause(self) -> None:  # noqa: B027
+        """Wait until no thread is running the user's Python."""
+
+    def state(self, index: int, unread: int) -> dict[str, Any]:
+        """Return what a checkpoint at batch `index` must hold. Of the last chunk, `unread` batches remain."""
+        return {}
+
+    def resume(self, to: Return) -> None:
+        self.seek(to.lap, to.batch)
 
     def fingerprint(self) -> str:
         """Describe the data closely enough to tell it from another run's."""
@@ -72,6 +100,10 @@ class Source(abc.ABC):
 
     def why_inexact(self) -> str | None:
         """Say why a resumed run wouldn't get the same batches, and the fix."""
+        return None
+
+    def why_slow(self, steps: int | None) -> str | None:
+        """Say what a resumed run of `steps` steps in all must read again to find its place, if that is much."""
         return None
 
     @property

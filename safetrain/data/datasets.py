@@ -1,24 +1,20 @@
 """A `tf.data.Dataset` as a source of chunks, and how to find a place in one again."""
 
-import itertools
-import os
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import datasets, graphs
-from safetrain.data.digests import digest, sample_rows
-from safetrain.data.streams import Prepare, StreamSource
+from safetrain.data.bookmarks import MOST_BYTES, Bookmarks
+from safetrain.data.chunks import Chunk, Return
+from safetrain.data.layout import Layout
+from safetrain.data.streams import Prepare, StreamSource, discard
+from safetrain.data.surveys import Survey
 
-_MOST_SORTED = 1 << 22
-_SHUFFLES = ("Shuffle", "Random", "GlobalShuffle")
-# These open their input once, as they are opened, so a shuffle beneath them draws its seed even if nothing is read.
-_OPEN_AT_ONCE = frozenset(
-    "AssertCardinality Batch Filter FlatMap Interleave Map Options PaddedBatch ParallelBatch ParallelInterleave "  # noqa: SIM905
-    "ParallelMap Prefetch Shard Shuffle Skip Take Unbatch Zip".split()
-)
+_WORTH_ANNOUNCING = 2000
 
 
 class DatasetSource(StreamSource):
@@ -26,102 +22,186 @@ class DatasetSource(StreamSource):
 
     def __init__(self, dataset: tf.data.Dataset, prepare: Prepare) -> None:
         super().__init__(prepare)
-        self._dataset = dataset
+        self.given = dataset
         self._cardinality = int(dataset.cardinality())
+        self._bookmarks: Bookmarks | None = None
+        self._is_checkpointed = False
+        self._pulled = self._handed_out = self._trained = 0
+        self._values_at_first: list[np.ndarray] = []
 
     @property
     def batches(self) -> int | None:
         return self._cardinality if self._cardinality >= 0 else None
 
-    def resume(self, lap: int, index: int, lap_cap: int | None) -> None:
-        """Replay the earlier laps, since each has moved the pipeline's seeds on.
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return Survey(self.given)
 
-        Saving the iterator instead would copy every shuffle buffer and cache, just when memory is short.
-        """
-        read_through = _shuffles_lazily(self._dataset, beneath_lazy=False)
-        while self._lap < lap:
-            self._discard(lap_cap if read_through else 0)
-            self.seek(self._lap + 1)
-        if index:
-            self._discard(index)
+    def keep_place(self, *, often: bool) -> None:
+        self._bookmarks, self._is_checkpointed = Bookmarks(self.survey), often
+
+    def layouts(self, most: int) -> list[Layout]:
+        layouts = super().layouts(most)
+        if self._bookmarks and self._is_checkpointed and layouts and self._handed_out == 0:
+            size = sum(form.nbytes for form in layouts[0].forms if form.dense and None not in form.shape)
+            is_bounded = self.survey.state_bytes(size, layouts[0].rows or 1) <= MOST_BYTES
+            self._bookmarks.saves_iterators = is_bounded and self.survey.why_inexact() is None
+        return layouts
+
+    def seek(self, lap: int, index: int = 0) -> None:
+        super().seek(lap, index)
+        self._pulled = self._handed_out = self._trained = 0
+        self._values_at_first = []
+        if self._bookmarks:
+            self._bookmarks.end_lap()
+
+    def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
+        self._trained = self._handed_out
+        chunk = super().read(budget, singly=singly)
+        self._handed_out += chunk.steps if chunk else 0
+        return chunk
+
+    def state(self, index: int, unread: int) -> dict[str, Any]:
+        return self._bookmarks.to_stored(index) if self._bookmarks else {}
+
+    def resume(self, to: Return) -> None:
+        """Open the earlier laps again, since each has moved the shuffles' seeds on. Then find the batch."""
+        laps, is_lazy = to.lap - self._lap, self.survey.shuffles_lazily
+        if to.is_final and is_lazy and self.survey.reshuffles:
+            self._put_off(to)
+        elif to.is_final or laps > 0:
+            opened = laps + bool(to.is_final and to.batch)
+            _pass_laps(self.given, self._iterator, self._pulled, opened, to.lap_cap if is_lazy else 0, to.progress)
+        if to.is_final or laps > 0:
+            self.seek(to.lap)
+            _assign(self.survey.written, to)
+        if to.batch and not to.is_final:
+            self._find(to)
+        self._trained = self._handed_out = to.batch
 
     def fingerprint(self) -> str:
-        """Describe what the pipeline starts from, not what it yields, which an unseeded shuffle changes."""
-        parts = [part for stage in _all_stages(self._dataset) for part in _origin(stage, ordered=False)]
-        return f"a tf.data.Dataset of {self.batches or 'unknown'} batches with checksum {digest(parts)}"
+        batches = self.batches or "unknown"
+        return f"a tf.data.Dataset of {batches} batches with checksum {self.survey.origin(ordered=False)}"
 
     def order(self) -> str:
-        return digest(part for stage in _all_stages(self._dataset) for part in _origin(stage, ordered=True))
+        return self.survey.origin(ordered=True)
 
     def why_inexact(self) -> str | None:
-        for stage in _all_stages(self._dataset):
-            if datasets.kind(stage) in _SHUFFLES and not datasets.is_seeded(stage):
-                return "its data set shuffles without a seed. Pass one to shuffle(), or use keras.utils.set_random_seed"
-            if datasets.is_unordered(stage):
-                return "its data set has deterministic=False. Remove that"
-            for op in _mapped_ops(stage):
-                if graphs.draws_statefully(op) or op.type in ("PyFunc", "EagerPyFunc"):
-                    return (
-                        f"its data set has the stateful op {op.type}. Use tf.random.stateless_* ops, "
-                        "Keras preprocessing layers in the model, or arrays"
-                    )
+        if any(past_of(part).was_left_midway for part in self.moved_by_prefetching):
+            return (
+                "an earlier fit left its data set in mid-pass, at a point that depends on prefetching. "
+                "Build the data set, and any layer that augments it, anew for each fit"
+            )
+        return self.survey.why_inexact()
+
+    @property
+    def moved_by_prefetching(self) -> list[Any]:
+        return [*self.survey.written, *(self.survey.reshuffles if self.survey.shuffles_lazily else ())]
+
+    def sees_changes_within_a_pass(self) -> bool:
+        """Tell whether a variable that the pipeline only reads has changed since the present pass began."""
+        return self._handed_out > 0 and not all(map(np.array_equal, self._read_values(), self._values_at_first))
+
+    def begin_epoch(self, budget: int | None) -> None:
+        if self._is_checkpointed and not self._values_at_first:
+            self._values_at_first = self._read_values()
+
+    def pay_debts(self, progress: Callable[[], None]) -> None:
+        """Make up for the replays that restored fits have put off. Call it before any reading."""
+        for shuffle in self.survey.reshuffles:
+            while debts := past_of(shuffle).debts:
+                debts.pop(0)(progress)
+
+    def why_slow(self, steps: int | None) -> str | None:
+        lap = self.batches or steps or _WORTH_ANNOUNCING
+        is_endless = self._cardinality == tf.data.INFINITE_CARDINALITY
+        if self.survey.shuffles_lazily and self.batches and (steps or 0) >= _WORTH_ANNOUNCING:
+            return "each pass before it, as a shuffle lies beneath repeat(), cache() or a nested data set"
+        if self._bookmarks and not self._bookmarks.saves_iterators and min(lap, steps or lap) >= _WORTH_ANNOUNCING:
+            fix = ". A data set without repeat() is replayed for one epoch at most" if is_endless else ""
+            return f"the batches before it, as the pipeline's state is too large to save, or can't be saved{fix}"
         return None
 
     def close(self) -> None:
         super().close()
-        del self._dataset
+        if self._bookmarks:
+            for shuffle in self.survey.reshuffles:
+                past_of(shuffle).was_read = True
+            for part in self.moved_by_prefetching if self._handed_out else ():
+                past_of(part).was_left_midway = True
+        self._bookmarks = None
+        vars(self).pop("survey", None)
+        del self.given
 
     def _open(self) -> Iterator[Any]:
-        return iter(self._dataset)
+        if self._bookmarks:
+            self._bookmarks.begin_lap()
+        return iter(self.given)
 
-    def _discard(self, count: int | None) -> None:
-        """Pass over batches, or all if None."""
-        self._iterator = self._iterator or self._open()
-        waiting = [
-            self._waiting.popleft()
-            for _ in range(len(self._waiting) if count is None else min(count, len(self._waiting)))
-        ]
-        for _ in itertools.islice(self._iterator, count and count - len(waiting)):
-            pass
-
-
-def _all_stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    for stage in datasets.stages(dataset):
-        yield stage
-        if (names := datasets.file_names(stage)) is not None:
-            yield from _all_stages(names)
-
-
-def _mapped_ops(stage: tf.data.Dataset) -> Iterator[tf.Operation]:
-    return (op for graph in datasets.function_graphs(stage) for op in graphs.all_ops(graph))
-
-
-def _shuffles_lazily(dataset: tf.data.Dataset, beneath_lazy: bool) -> bool:
-    kind = datasets.kind(dataset)
-    if (kind in _SHUFFLES and beneath_lazy) or any(
-        op.type.startswith(("Shuffle", "RandomData")) for op in _mapped_ops(dataset)
-    ):
+    def _pull(self) -> bool:
+        if not super()._pull():
+            return False
+        self._pulled += 1
+        if self._bookmarks:
+            self._bookmarks.make_if_due(self._iterator, self._pulled, self._trained)
         return True
-    names = datasets.file_names(dataset)
-    sources = datasets.inputs(dataset) if names is None else [names]
-    return any(
-        _shuffles_lazily(source, beneath_lazy or (kind not in _OPEN_AT_ONCE and names is None)) for source in sources
-    )
+
+    def _read_values(self) -> list[np.ndarray]:
+        written = set(map(id, self.survey.written))
+        return [np.array(variable) for variable in self.survey.variables if id(variable) not in written]
+
+    def _find(self, to: Return) -> None:
+        if self._bookmarks and self._bookmarks.can_open(to.state):
+            self._forget()
+            self._iterator, self._pulled = self._bookmarks.open(to.state, self.given)
+        elif self._iterator is None:
+            self._iterator = self._open()
+        for _ in range(min(len(self._waiting), to.batch)):
+            self._waiting.popleft()
+        self._pulled += discard(self._iterator, max(0, to.batch - self._pulled), to.progress)
+
+    def _put_off(self, to: Return) -> None:
+        """A finished fit replays nothing, unless a later one comes to read the same shuffle."""
+        replay = functools.partial(_pass_laps, self.given, self._iterator, self._pulled, to.lap - self._lap, to.lap_cap)
+        written = self.survey.written
+
+        def pay(progress: Callable[[], None]) -> None:
+            replay(progress)
+            _assign(written, to)
+
+        if not to.batch:  # or that fit can't be exact in any case, and says so
+            past_of(self.survey.reshuffles[0]).debts.append(pay)
 
 
-def _origin(stage: tf.data.Dataset, *, ordered: bool) -> Iterator[np.ndarray]:
-    """Keras's loaders shuffle their lists of files, labels and indices with a seed of their own, unless given one."""
-    if loader := getattr(stage, "safetrain_loader", None):
-        yield np.array(loader.table.fingerprint())
-    tensors = datasets.defining_tensors(stage)
-    if datasets.kind(stage) == "Filter":  # as when folds are cut out of one data set
-        (graph,) = datasets.function_graphs(stage)
-        tensors += [tf.get_static_value(op.outputs[0]) for op in graph.get_operations() if op.type == "Const"]
-        tensors += [outer for outer, _ in graph.captures if outer.dtype.is_integer or outer.dtype.is_floating]
-    for tensor in tensors:
-        array = np.atleast_1d(np.asarray(tensor))
-        if array.ndim == 1 and len(array) <= _MOST_SORTED and not ordered:
-            array = np.sort(array)
-        sample = array[sample_rows(range(len(array)), 1024 if array.dtype.hasobject else array[:1].nbytes)]
-        # A job's files may be in another folder when it is started again.
-        yield np.vectorize(os.path.basename, [object])(sample) if array.dtype.hasobject else sample
+@dataclass
+class Past:
+    """What this process's earlier fits have done to a part of a pipeline that keeps state: a shuffle or a variable."""
+
+    was_read: bool = False
+    was_left_midway: bool = False
+    """If so, its state depends on how far prefetching had come."""
+    debts: list[Callable[[Callable[[], None]], None]] = field(default_factory=list)
+    """The replays that restored fits have put off."""
+
+
+def past_of(part: Any) -> Past:
+    return vars(part).setdefault("safetrain_past", Past())
+
+
+def _assign(variables: Sequence[tf.Variable], to: Return) -> None:
+    for variable, value in zip(variables, to.state.get("variables", []), strict=False):
+        variable.assign(value)
+
+
+def _pass_laps(
+    dataset: tf.data.Dataset,
+    first: Iterator[Any] | None,
+    pulled: int,
+    laps: int,
+    lap_cap: int | None,
+    progress: Callable[[], None],
+) -> None:
+    """Open some laps, and read `lap_cap` batches of each. The `first` may be open already, with some `pulled`."""
+    for _ in range(laps):
+        discard(first or iter(dataset), lap_cap and max(0, lap_cap - pulled), progress)
+        first, pulled = None, 0

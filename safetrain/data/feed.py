@@ -1,9 +1,9 @@
 """Epochs out of laps: step caps, restarts, and the position that a checkpoint records."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from safetrain.data.chunks import Chunk, Source
+from safetrain.data.chunks import Chunk, Return, Source
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
 from safetrain.messages import warn
@@ -55,10 +55,15 @@ class Feed:
     def place(self) -> Place:
         return Place(self.lap, self.index, self.counted)
 
-    def resume(self, place: Place) -> None:
+    def state(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold beside the `place`."""
+        return self.source.state(self.index, self._rest.steps if self._rest else 0)
+
+    def resume(self, place: Place, state: dict[str, Any], progress: Callable[[], None], *, is_final: bool) -> None:
         """Go to where an earlier process stopped."""
         (self.lap, self.index, self.counted), self._rest = place, None
-        self.source.resume(self.lap, self.index, self.cap if self._rewind else None)
+        lap_cap = self.cap if self._rewind else None
+        self.source.resume(Return(self.lap, self.index, lap_cap, state, is_final, progress))
 
     def begin_epoch(self, step: int = 0) -> None:
         self.step, self.ran_out = step, False

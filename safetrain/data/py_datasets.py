@@ -2,17 +2,20 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import keras
 import numpy as np
 
+from safetrain.data import nests
+from safetrain.data.batches import Batch
+from safetrain.data.chunks import Chunk, Return
 from safetrain.data.layout import Layout
 from safetrain.data.streams import Prepare, StreamSource
 from safetrain.data.table import Order
-from safetrain.data.worker_seeds import WorkerSeeds
+from safetrain.data.worker_seeds import WorkerSeeds, state_of_generators
 
 _adopted: tuple[keras.utils.PyDataset, WorkerSeeds]  # set in worker processes only
 
@@ -35,44 +38,98 @@ class PyDatasetSource(StreamSource):
         self, dataset: keras.utils.PyDataset, prepare: Prepare, shuffle: bool, seed: int, training: bool
     ) -> None:
         super().__init__(prepare)
-        self._dataset, self._shuffle, self._seed, self._training = dataset, shuffle, seed, training
+        self.given, self._shuffle, self._seed, self._training = dataset, shuffle, seed, training
         self._budget: int | None = None
         self._workers: Executor | None = None
-        self._begun = False
+        self._begun = self._is_checkpointed = False
+        self.changes_when_read = False
+        """Whether its first batches drew random numbers."""
+        self._first: Layout | None = None
+        self._last: Chunk | None = None
+        self._owed: list[list[np.ndarray]] = []
 
     @property
     def batches(self) -> int | None:
-        return self._dataset.num_batches
+        return self.given.num_batches
 
     def layouts(self, most: int) -> list[Layout]:
         count = most if self.batches is None else min(most, self.batches)
-        batches = [self._prepare(self._dataset[index]) for index in range(count)]
+        before = state_of_generators(self.given) if self._is_checkpointed else None
+        batches = [self._prepare(self.given[index]) for index in range(count)]
+        self.changes_when_read = before is not None and before != state_of_generators(self.given)
+        # A batch hook may draw from the same generators, and then the two must take turns.
+        self._races_with_hooks = self.changes_when_read and self.is_read_in_turn
+        self._first = batches[0].layout if batches else None
         return [batch.layout for batch in self._prepare.again(batches)]
 
+    @property
+    def is_read_in_turn(self) -> bool:
+        """Whether one thread of this process reads its batches, in order."""
+        return self.given.workers < 1 or (self.given.workers == 1 and not self.given.use_multiprocessing)
+
+    @property
+    def has_worker_threads(self) -> bool:
+        return self.given.workers > 1 and not self.given.use_multiprocessing
+
+    def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
+        chunk = super().read(budget, singly=singly)
+        self._last = chunk if chunk and chunk.stacked else None
+        return chunk
+
+    def keep_place(self, *, often: bool) -> None:
+        self._is_checkpointed = often
+
+    def pause(self) -> None:
+        self._wait_for_reader()
+
+    def state(self, index: int, unread: int) -> dict[str, Any]:
+        """Return the batches that were read ahead, since reading them again would draw other random numbers."""
+        self.pause()
+        chunks = [self._last._replace(start=self._last.stop - unread)] if self._last and unread else []
+        if self._ahead and not self._ahead.exception() and (ahead := self._ahead.result()):
+            chunks.append(ahead)
+        chunks += [batch.alone() for batch in self._waiting]
+        if not self.is_read_in_turn or not all(self._can_store(chunk.layout) for chunk in chunks):
+            return {}
+        return {"read ahead": [_as_stacks(chunk) for chunk in chunks]}
+
+    def resume(self, to: Return) -> None:
+        self.seek(to.lap, to.batch)
+        self._owed = to.state.get("read ahead", [])
+        if to.lap or to.batch:
+            self._begin()  # now, before the data set's saved attributes are put back
+
     def begin_epoch(self, budget: int | None) -> None:
-        if not self._begun:
-            self._begun = True
-            self._dataset.on_epoch_end()  # as Keras does: many data sets make their first shuffle there
-        self._dataset.on_epoch_begin()
+        self._begin()
+        self.given.on_epoch_begin()
         self._forget()
-        self._budget = budget
+        self._waiting += [self._batch(values) for stacks in self._owed for values in zip(*stacks, strict=True)]
+        self._index, self._owed = self._index + len(self._waiting), []
+        self._budget = budget and budget - len(self._waiting)
 
     def end_epoch(self) -> None:
         self._forget()
-        self._dataset.on_epoch_end()
-
-    def why_inexact(self) -> str | None:
-        hooks = ("on_epoch_begin", "on_epoch_end")
-        if all(getattr(type(self._dataset), hook) is getattr(keras.utils.PyDataset, hook) for hook in hooks):
-            return None
-        return "its PyDataset changes between epochs. Leave the shuffle to `shuffle=True`, and drop the epoch hooks"
+        self.given.on_epoch_end()
 
     def close(self) -> None:
         super().close()
-        del self._dataset
+        del self.given
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self.given.on_epoch_end()  # as Keras does: many data sets make their first shuffle there
+
+    def _can_store(self, layout: Layout) -> bool:
+        return self._first is not None and layout.tree == self._first.tree and all(f.dense for f in layout.forms)
+
+    def _batch(self, values: Sequence[np.ndarray]) -> Batch:
+        assert self._first is not None
+        return Batch.of(nests.unflatten(self._first.tree, self._first.fill(values)))
 
     def _forget(self) -> None:
         super()._forget()
+        self._last = None
         if self._workers:
             self._workers.shutdown(cancel_futures=True)
             self._workers = None
@@ -80,8 +137,8 @@ class PyDatasetSource(StreamSource):
     def _open(self) -> Iterator[Any]:
         indices = itertools.islice(self._indices(self._index), self._budget)
         self._index += self._budget or 0
-        dataset = self._dataset
-        if dataset.workers <= 1 and not (dataset.workers == 1 and dataset.use_multiprocessing):
+        dataset = self.given
+        if self.is_read_in_turn:
             return map(dataset.__getitem__, indices)
         if dataset.use_multiprocessing:
             key = self._seed, self._training, self._lap
@@ -97,6 +154,11 @@ class PyDatasetSource(StreamSource):
             return itertools.count(start)
         order = Order(range(count), 1, self._shuffle, self._seed).batches(self._lap, start, count)
         return np.arange(count)[order].tolist()
+
+
+def _as_stacks(chunk: Chunk) -> list[np.ndarray]:
+    arrays = map(np.asarray, chunk.tensors)
+    return [array[chunk.start : chunk.stop] if chunk.stacked else array[None] for array in arrays]
 
 
 def _results(futures: Iterator[Future[Any]], ahead: int) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import itertools
 import queue
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from safetrain.data import nests
 from safetrain.data.batches import Batch, stack
 from safetrain.data.buckets import Padder
-from safetrain.data.chunks import Chunk, Source
+from safetrain.data.chunks import Chunk, Return, Source
 from safetrain.data.layout import Layout
 
 
@@ -75,6 +76,7 @@ class StreamSource(Source):
         self._failure: Exception | None = None
         self._reader: _Reader | None = None
         self._ahead: Future[Chunk | None] | None = None
+        self._races_with_hooks = False
 
     @abc.abstractmethod
     def _open(self) -> Iterator[Any]:
@@ -95,7 +97,7 @@ class StreamSource(Source):
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         ahead, self._ahead = self._ahead, None
         chunk = ahead.result() if ahead else self._collect(1 if singly else budget)
-        if chunk is not None and budget != chunk.steps:
+        if chunk is not None and budget != chunk.steps and not (singly and self._races_with_hooks):
             most = 1 if singly else budget and budget - chunk.steps
             self._reader = self._reader or _Reader()
             self._ahead = self._reader.submit(lambda: self._collect(most))
@@ -107,9 +109,12 @@ class StreamSource(Source):
         self._reader = self._ahead = None
         self._forget()
 
-    def _forget(self) -> None:
+    def _wait_for_reader(self) -> None:
         if self._ahead:
-            self._ahead.exception()  # waits
+            self._ahead.exception()
+
+    def _forget(self) -> None:
+        self._wait_for_reader()
         self._ahead = self._iterator = self._failure = None
         self._waiting.clear()
 
@@ -181,10 +186,13 @@ class LoaderSource(StreamSource):
             return None
 
     def _open(self) -> Iterator[Any]:
-        batches = iter(self._loader)
-        for _ in range(self._index):
-            next(batches, None)
-        return batches
+        return iter(self._loader)
+
+    def resume(self, to: Return) -> None:
+        self.seek(to.lap)
+        if to.batch and not to.is_final:
+            self._iterator = self._open()
+            discard(self._iterator, to.batch, to.progress)
 
     def why_inexact(self) -> str:
         return "a data loader keeps its own random state. Put its generator's state in `track`, or use arrays"
@@ -231,3 +239,12 @@ class NoData(Source):
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk:
         return Chunk(self._LAYOUT, [], True, 0, self._LAYOUT.capacity)
+
+
+def discard(iterator: Iterator[Any], most: int | None, progress: Callable[[], None]) -> int:
+    """Pass over batches, or over all if `most` is None, and return their number."""
+    count = 0
+    for _ in itertools.islice(iterator, most):
+        progress()
+        count += 1
+    return count

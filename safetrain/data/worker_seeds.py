@@ -23,7 +23,12 @@ _MOST_ITEMS = 32
 def undrawn_seed(data: Any) -> int:
     """Return a seed that follows from the generators that `data` may draw from, and leave them where they are."""
     has_workers = isinstance(data, keras.utils.PyDataset) and data.use_multiprocessing
-    return _number([_state(each) for each in _generators(data).values()]) >> 1 if has_workers else 0
+    return state_of_generators(data) >> 1 if has_workers else 0
+
+
+def state_of_generators(dataset: Any) -> int:
+    """Return a number that changes with any draw from the generators that a data set may use."""
+    return _number([_state(each) for each in _generators(dataset).values()])
 
 
 class WorkerSeeds:

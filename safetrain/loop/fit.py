@@ -27,8 +27,7 @@ class Fit:
 
     def train(self) -> None:
         run = self.run
-        with self.start.prepared():
-            at = self.start.begin_training()  # on_train_begin, then any restore
+        with self.start.training() as at:  # on_train_begin, then any restore
             while not at.is_finished(run.epochs):
                 if (ended := self._epoch(at)) is None:
                     warn("Your input ran out of data, so training stops here.")
@@ -37,6 +36,7 @@ class Fit:
                 self.checkpointer.save_if_due(at)
                 if not at.is_finished(run.epochs):
                     self.stops.check(at)  # saves and raises, on a signal or at the memory limit
+            self.checkpointer.note_end(at)
             if run.epochs.stop > 0:
                 run.runner.step.finalize()
             run.callbacks.on_train_end(dict(at.logs) or None)
@@ -51,8 +51,7 @@ class Fit:
             self.stops.forecast(at, run)
         if not at.is_in_epoch:
             return None
-        run.feed.end_epoch()
-        logs = {**run.runner.step.final_logs(dict(at.logs)), **self._validate(at)}
+        logs = self._close_epoch(at)
         run.callbacks.on_epoch_end(at.epoch, logs)
         return at.next_epoch(as_floats(logs), run.feeds, stopped=run.workers.any(run.model.stop_training))
 
@@ -73,10 +72,15 @@ class Fit:
             at = at.after(block.steps, block.logs, run.feeds, stopped=at.stopped or block.stopping)
             yield at
 
-    def _validate(self, at: Position) -> Logs:
+    def _close_epoch(self, at: Position) -> Logs:
+        """End the pass over the data, validate if that is due, and return the epoch's logs."""
+        run, logs = self.run, self.run.runner.step.final_logs(dict(at.logs))
         if self.validation is None or not self.validation.is_due(at.epoch):
-            return {}
-        logs = self.validation.run(self.run.model, self.run.callbacks, self.run.runner.step, self.stops.must_stop)
-        if logs is None:
-            self.stops.stop(at)
-        return {f"val_{name}": value for name, value in logs.items()}
+            run.feed.end_epoch()
+            return dict(logs)
+        with self.checkpointer.holding_place():
+            run.feed.end_epoch()
+            validated = self.validation.run(run.model, run.callbacks, run.runner.step, self.stops.must_stop)
+            if validated is None:
+                self.stops.stop(at)
+        return {**logs, **{f"val_{name}": value for name, value in validated.items()}}

@@ -49,6 +49,7 @@ class FitArguments:
             "shuffle": how.shuffle,
             "drop_remainder": how.drop_remainder,
             "buckets": how.buckets,
+            "class_weight": how.class_weight and str(sorted((int(k), float(v)) for k, v in how.class_weight.items())),
             **({} if self.seed is None else {"seed": self.seed}),
         }
 

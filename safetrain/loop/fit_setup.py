@@ -18,6 +18,7 @@ from safetrain.loop.validation import Validation
 from safetrain.memory import MemoryGuard
 from safetrain.resume.backups import warn_if_best_is_at_risk
 from safetrain.resume.checkpointer import Checkpointer
+from safetrain.resume.replay import Replay
 from safetrain.resume.run import Run
 from safetrain.resume.series import Series
 from safetrain.steps.runners import Runners
@@ -49,8 +50,8 @@ def open_fit(
         require_room(guard, sum(each.source.nbytes for each in feeds), runners.model, step.optimizers())
         signals = stack.enter_context(Signals(terminations=series.store is not None))
         stops = Stops(guard, signals, step.workers, checkpointer)
-        parts = run, validation, checkpointer, on_traced
-        start = ResumedStart(*parts, series.resuming) if series.resuming else FreshStart(*parts)
+        kind = ResumedStart if series.resuming else FreshStart
+        start = kind(run, validation, checkpointer, Replay(stops.answer_signals), on_traced)
         yield Fit(run, start, validation, checkpointer, stops)
 
 

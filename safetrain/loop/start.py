@@ -2,18 +2,23 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 from safetrain._private import caches, models
 from safetrain.data.batches import blank_chunk
+from safetrain.data.datasets import DatasetSource
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.callback_model import callback_model
 from safetrain.loop.progress import ProgressBar
 from safetrain.loop.validation import Validation
 from safetrain.messages import tell
 from safetrain.resume import callback_state, exactness
+from safetrain.resume.alterations import Alterations
 from safetrain.resume.checkpointer import Checkpointer
+from safetrain.resume.identity import refuse_if
 from safetrain.resume.position import Position
+from safetrain.resume.replay import Replay
 from safetrain.resume.run import Run
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
@@ -29,44 +34,57 @@ class Start(abc.ABC):
     """
 
     def __init__(
-        self, run: Run, validation: Validation | None, checkpointer: Checkpointer, on_traced: Callable[[], None]
+        self,
+        run: Run,
+        validation: Validation | None,
+        checkpointer: Checkpointer,
+        replay: Replay,
+        on_traced: Callable[[], None],
     ) -> None:
-        self._run, self._validation, self._checkpointer, self._on_traced = run, validation, checkpointer, on_traced
-        run.feed.seek(run.epochs.start)
-        self._layouts = first_layouts(run.feed, "x")
+        self._run, self._validation, self._checkpointer = run, validation, checkpointer
+        self._replay, self._on_traced = replay, on_traced
         self._is_traced = False
 
     @contextlib.contextmanager
-    def prepared(self) -> Iterator[None]:
-        """Around the whole fit: give callbacks their model, and refuse a checkpoint that is another run's."""
-        found = self._checkpointer.series.found
-        # Keras traces after the first hooks, which may still change the model. These two need the variables sooner.
-        if found or self._run.runner.step.traces_before_hooks:
+    def training(self) -> Iterator[Position]:
+        """Around the whole fit. Run `on_train_begin`, and yield the position to go on from."""
+        run = self._run
+        if found := self._checkpointer.series.found:
+            self._check_start(found)
+        self._open_data()
+        # Keras traces after the first hooks, which may still change the model. A step function's need its optimizer.
+        if run.runner.step.traces_before_hooks:
             self._trace()
-        with callback_model(self._run):
-            if found:
-                self._check(found)
-            self._run.model.stop_training = False
-            yield
-
-    @abc.abstractmethod
-    def begin_training(self) -> Position:
-        """Run `on_train_begin`, and return the position to go on from."""
+        with callback_model(run), contextlib.ExitStack() as until_the_end:
+            run.model.stop_training = False
+            yield self._begin(until_the_end)
 
     def begin_epoch(self, at: Position) -> None:
         """Run `on_epoch_begin`, and leave the traces and the data ready for the epoch's next step."""
         self._run.runner.step.reset_metrics()
         models.let_saving_find_its_cache()
         caches.clear_scalar_cache()
-        self._call_epoch_hook(at)
-        if self._is_traced:
-            self._run.runner.refresh()
-        else:
-            self._trace()
-        self._run.feed.begin_epoch(at.step or 0)
-
-    def _call_epoch_hook(self, at: Position) -> None:
         self._run.callbacks.on_epoch_begin(at.epoch)
+        self._after_epoch_hook(at)
+
+    @abc.abstractmethod
+    def _begin(self, until_the_end: contextlib.ExitStack) -> Position: ...
+
+    @abc.abstractmethod
+    def _after_epoch_hook(self, at: Position) -> None: ...
+
+    def _check_start(self, found: Archive) -> None:
+        self._checkpointer.identity.check_start(found)
+
+    def _open_data(self) -> None:
+        for feed in self._run.feeds:
+            if isinstance(feed.source, DatasetSource) and self._will_read():
+                feed.source.pay_debts(self._replay)
+        self._run.feed.seek(self._run.epochs.start)
+        self._layouts = first_layouts(self._run.feed, "x")
+
+    def _will_read(self) -> bool:
+        return True
 
     def _trace(self) -> None:
         """Trace every step before any weight changes, so that bad input fails first."""
@@ -75,13 +93,11 @@ class Start(abc.ABC):
         if self._validation:
             self._validation.prepare(run.epochs)
         self._on_traced()
-        self._checkpointer.warn_if_inexact()
 
-    def _check(self, found: Archive) -> None:
-        self._checkpointer.identity.check_settings(found)
+    def _check_traced(self, found: Archive) -> None:
         if self._run.runner.eager_reason:
             self._build_eagerly()
-        self._checkpointer.identity.check_variables(found)
+        self._checkpointer.identity.check_traced(found)
 
     def _build_eagerly(self) -> None:
         """With no trace to make the variables, a step on zeros does. What it does to those that exist is undone."""
@@ -95,62 +111,112 @@ class Start(abc.ABC):
 class FreshStart(Start):
     """The start of a fit that has no checkpoint, or that replaces its own under `resume=False`."""
 
-    def begin_training(self) -> Position:
+    _has_begun_an_epoch = False
+
+    def _begin(self, until_the_end: contextlib.ExitStack) -> Position:
         run = self._run
         run.callbacks.on_train_begin()
+        until_the_end.enter_context(self._checkpointer.watching())
+        self._checkpointer.announce()
         if (epoch := models.restored_epoch(run.model)) and epoch != run.epochs.start:  # by BackupAndRestore
             run.feed.seek(epoch)
             return Position(epoch)
         return Position(run.epochs.start)
 
+    def _after_epoch_hook(self, at: Position) -> None:
+        if self._is_traced:
+            self._run.runner.refresh()
+        else:
+            self._trace()
+        if not self._has_begun_an_epoch:
+            self._has_begun_an_epoch = True
+            if found := self._checkpointer.series.found:
+                self._check_traced(found)
+                self._run.runner.step.reset_metrics()
+            self._checkpointer.announce()
+        self._run.feed.begin_epoch()
+
 
 class ResumedStart(Start):
     """The start of a fit that goes on from a checkpoint."""
 
-    def __init__(
-        self,
-        run: Run,
-        validation: Validation | None,
-        checkpointer: Checkpointer,
-        on_traced: Callable[[], None],
-        checkpoint: Archive,
-    ) -> None:
-        super().__init__(run, validation, checkpointer, on_traced)
-        self._checkpoint, self._saved_at = checkpoint, Position.from_stored(checkpoint.state["position"])
+    _alterations: Alterations
 
-    def begin_training(self) -> Position:
+    @functools.cached_property
+    def _checkpoint(self) -> Archive:
+        assert self._checkpointer.series.resuming is not None
+        return self._checkpointer.series.resuming
+
+    @functools.cached_property
+    def _saved_at(self) -> Position:
+        return Position.from_stored(self._checkpoint.state["position"])
+
+    def _check_start(self, found: Archive) -> None:
+        super()._check_start(found)
+        at, epochs = self._saved_at, self._run.epochs
+        if at.epoch + at.is_in_epoch > epochs.stop:
+            refuse_if(found, f"it was saved {at}, and this run has epochs={epochs.stop}")
+
+    def _will_read(self) -> bool:
+        return not self._saved_at.is_finished(self._run.epochs)
+
+    def _begin(self, until_the_end: contextlib.ExitStack) -> Position:
         run, at, state = self._run, self._saved_at, self._checkpoint.state
-        with callback_state.continuing_logs(run.callbacks.callbacks, state["callbacks"]):
+        is_finished = at.is_finished(run.epochs)
+        with callback_state.continuing_logs(run.callbacks.callbacks, state["callbacks"], is_finished=is_finished):
             run.callbacks.on_train_begin()
-        self._restore()  # only now, since `on_train_begin` resets callbacks
+            self._alterations = until_the_end.enter_context(self._checkpointer.watching())
+            self._alterations.trace_as_saved(state, self._trace)
+            self._check_traced(self._checkpoint)
+        self._announce(is_finished)
         for runner, decision in zip(run.active, state["plans"], strict=True):
             runner.planner.pin(Decision.from_stored(decision))
-        for feed, place in zip(run.feeds, at.places, strict=True):
-            feed.resume(place)
+        self._restore()  # only now, since `on_train_begin` resets callbacks
+        if not at.is_in_epoch:
+            self._resume_data(at)
+        self._checkpointer.identity.note_trained()
         run.model.stop_training = at.stopped
-        if run.workers.is_chief:
-            finished = "this fit has already finished, so its result is restored"
-            tell(f"{finished if at.is_finished(run.epochs) else f'resuming {at}'}, from {self._checkpoint.path}")
         return at
 
-    def _call_epoch_hook(self, at: Position) -> None:
-        super()._call_epoch_hook(at)
-        if at.step is not None:  # the hook has now run twice for this epoch, so undo what the second call did
-            self._restore()
-            for callback in self._run.callbacks.callbacks:
-                if isinstance(callback, ProgressBar):
-                    callback.resume_at(at.step)
+    def _after_epoch_hook(self, at: Position) -> None:
+        run = self._run
+        if at.step is None:
+            run.runner.refresh()
+            run.feed.begin_epoch()
+            return
+        # The hook has now run twice for this epoch, so undo what the second call did.
+        self._alterations.restore(self._checkpoint.state)
+        run.runner.trace_if_stale()
+        self._restore()
+        self._resume_data(at)
+        for callback in run.callbacks.callbacks:
+            if isinstance(callback, ProgressBar):
+                callback.resume_at(at.step)
+
+    def _announce(self, is_finished: bool) -> None:
+        run, identity = self._run, self._checkpointer.identity
+        if run.workers.is_chief:
+            finished = "this fit has already finished, so its result is restored"
+            tell(f"{finished if is_finished else f'resuming {self._saved_at}'}, from {self._checkpoint.path}")
+        self._checkpointer.announce()
+        present = {"orders": identity.orders, "shuffle seeds": identity.shuffle_seeds}
+        is_read_on = identity.is_underway and not is_finished
+        self._checkpointer.warn(exactness.on_resuming(run, self._checkpoint.state, present, is_underway=is_read_on))
+
+    def _resume_data(self, at: Position) -> None:
+        feeds = self._run.feeds
+        states = self._checkpoint.state.get("data", [{}] * len(feeds))
+        # Validation comes first: its last pass came before the present one of training, and may share its shuffle.
+        for feed, place, state in reversed(list(zip(feeds, at.places, states, strict=True))):
+            progress = functools.partial(self._replay, at.steps if feed is self._run.feed else None)
+            feed.resume(place, state, progress, is_final=at.is_finished(self._run.epochs))
+        if at.step is not None:
+            self._run.feed.begin_epoch(at.step)
+        self._alterations.restore(self._checkpoint.state)  # a PyDataset's epoch hooks have just run again
 
     def _restore(self) -> None:
-        checkpoints.load(self._checkpoint, self._run.runners.tracked())
-        callback_state.restore(self._run.callbacks.callbacks, self._checkpoint.state["callbacks"])
-
-    def _check(self, found: Archive) -> None:
-        super()._check(found)
-        identity, at, epochs = self._checkpointer.identity, self._saved_at, self._run.epochs
-        if at.epoch + at.is_in_epoch > epochs.stop:
-            identity.refuse(found, f"it was saved {at}, and this run has epochs={epochs.stop}")
-        if found.state.get("orders", identity.orders) != identity.orders:
-            exactness.warn_inexact(
-                "its data set lists its files or rows in another order now. Pass `seed` where it is made"
-            )
+        run, state = self._run, self._checkpoint.state
+        missing = self._alterations.restore(state)
+        checkpoints.load(self._checkpoint, run.tracked_as_in(self._checkpoint))
+        callback_state.restore(run.callbacks.callbacks, state["callbacks"])
+        self._checkpointer.warn(f"the checkpoint holds `{name}`, which this run lacks" for name in missing)

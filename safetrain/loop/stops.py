@@ -32,6 +32,11 @@ class Stops:
         if self.must_stop():
             self.stop(at)
 
+    def answer_signals(self) -> None:
+        """Before the first step there is nothing new to save, so a signal just ends the fit."""
+        if self._signals.received:
+            raise self._signals.answer()
+
     def stop(self, at: Position) -> NoReturn:
         """Save, and end the fit. This runs between blocks and never from `except`, where the state may be torn."""
         has_directory = self._checkpointer.series.store is not None

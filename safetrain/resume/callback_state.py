@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from keras import callbacks as built_in
@@ -33,15 +34,22 @@ def restore(callbacks: Sequence[Any], states: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def continuing_logs(callbacks: Sequence[Any], states: dict[str, Any]) -> Iterator[None]:
-    """Around `on_train_begin`: have each CSVLogger go on from the checkpoint's row, not empty its file."""
-    with contextlib.ExitStack() as stack:
+def continuing_logs(callbacks: Sequence[Any], states: dict[str, Any], *, is_finished: bool) -> Iterator[None]:
+    """Around `on_train_begin`: have each CSVLogger go on from the checkpoint's row, not empty its file.
+
+    The rows after a finished fit's are a later fit's, and stay. So do all rows, if the block raises.
+    """
+    with contextlib.ExitStack() as afterwards, contextlib.ExitStack() as on_error:
         for key, logger in _keyed(callbacks).items():
             if (size := states.get(key, {}).get("file_size")) is not None and os.path.isfile(logger.filename):
-                os.truncate(logger.filename, min(size, os.path.getsize(logger.filename)))
-                stack.callback(setattr, logger, "append", logger.append)
+                if not is_finished:
+                    path = Path(logger.filename)
+                    on_error.callback(path.write_bytes, path.read_bytes())
+                    os.truncate(path, min(size, path.stat().st_size))
+                afterwards.callback(setattr, logger, "append", logger.append)
                 logger.append = True
         yield
+        on_error.pop_all()
 
 
 def _keyed(callbacks: Sequence[Any]) -> dict[str, Any]:

@@ -1,10 +1,17 @@
 """Writes a fit's checkpoints."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from safetrain.data.digests import checksum
+from safetrain.data.py_datasets import PyDatasetSource
 from safetrain.memory import report_progress, request_restart
-from safetrain.resume import callback_state, exactness
+from safetrain.messages import tell
+from safetrain.resume import callback_state, exactness, start_weights
+from safetrain.resume.alterations import Alterations
 from safetrain.resume.identity import Identity
 from safetrain.resume.position import Position
 from safetrain.resume.run import Run
@@ -17,9 +24,16 @@ class Checkpointer:
 
     def __init__(self, series: Series, run: Run) -> None:
         self.series, self._run = series, run
-        self.identity = Identity(run, is_kept=series.store is not None)
+        self.identity = Identity(run, series)
+        self.ending: str | None = None
+        """How the fit ended, for the trainer's next one to follow."""
         self._schedule = dataclasses.replace(series.options.schedule) if series.store else None
         self._replaces = not series.options.resume
+        self._alterations: Alterations | None = None
+        self._held: dict[str, Any] | None = None
+        self._said: set[str] = set()
+        for feed in run.feeds:
+            feed.source.keep_place(often=series.store is not None)
 
     def require_agreement(self) -> None:
         """Among several workers, refuse a run that isn't the same on all."""
@@ -29,12 +43,27 @@ class Checkpointer:
                 "checkpoint schedule": self._schedule and (self._schedule.steps, self._schedule.seconds),
                 "checkpoint": self.series.resuming and self.series.resuming.path.name,
             }
-            self._run.workers.require_same({**self.identity.data_and_settings, **own})
+            self._run.workers.require_same({**self.identity.data_and_arguments, **own})
             request_restart("one of the run's workers has stopped")  # the others will wait for this one to be back
 
-    def warn_if_inexact(self) -> None:
-        for reason in exactness.obstacles(self._run) if self.series.store else ():
-            exactness.warn_inexact(reason)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Alterations]:
+        """From the end of `on_train_begin`: note what the fit alters."""
+        self._alterations = Alterations(self._run)
+        with self._alterations.watching_traces():
+            yield self._alterations
+
+    def announce(self) -> None:
+        """Say what shows so far, if a resume wouldn't be exact, or would be slow."""
+        if self.series.store and self._alterations:
+            self.warn(exactness.at_the_start(self._run, self._alterations.python.datasets_of_callbacks()))
+            self._announce_replay()
+
+    def warn(self, reasons: Iterable[str]) -> None:
+        for reason in reasons:
+            if self.series.store and reason not in self._said:
+                self._said.add(reason)
+                exactness.warn_inexact(reason)
 
     def steps_to_next_save(self, at: Position) -> int | None:
         return self._schedule.steps_left(at.steps) if self._schedule else None
@@ -50,31 +79,67 @@ class Checkpointer:
         if is_due:
             self.save(at)
 
+    @contextlib.contextmanager
+    def holding_place(self) -> Iterator[None]:
+        """Around validation. A stop in there goes back to the epoch's last step, and so must the data and Python."""
+        self._held = self._outside_variables() if self.series.store else None
+        try:
+            yield
+        finally:
+            self._held = None
+
     def save(self, at: Position) -> Path:
         """Have the chief write a checkpoint, and return once it has."""
-        path, workers = None, self._run.workers
-        if workers.is_chief:
-            path = self._write(at)
+        path, run = None, self._run
+        for runner in run.active:
+            runner.trace_if_stale()
+        outside = self._held or self._outside_variables()
+        if run.workers.is_chief:
+            path = self._write(at, outside)
         else:
-            checkpoints.read_along(self._run.runners.tracked())
-        path = Path(workers.exchange(str(path))[0])
+            checkpoints.read_along(run.runners.tracked(for_checkpoint=True))
+        path = Path(run.workers.exchange(str(path))[0])
         if self._schedule:
             self._schedule.saved()
+            self._announce_replay()
             report_progress(f"{path.parent}: {self.series.name} {at}")
         return path
 
-    def _write(self, at: Position) -> Path:
-        run, resuming = self._run, self.series.resuming
+    def note_end(self, at: Position) -> None:
+        if self.series.store:
+            self.ending = f"{at.steps} steps, {checksum(start_weights.checksums(self._run.runners.tracked()))}"
+
+    def _outside_variables(self) -> dict[str, Any]:
+        run = self._run
+        assert self._alterations is not None
+        for feed in run.feeds:
+            feed.source.pause()
+        altered, reasons = self._alterations.collect(run.runners.tracked(for_checkpoint=True))
+        # A PyDataset that changes nothing gives the same batches again.
+        needless = (PyDatasetSource,) if not altered["python"] else ()
+        data = [{} if isinstance(feed.source, needless) else feed.state() for feed in run.feeds]
+        self.warn([*reasons, *exactness.at_a_save(run, altered["python"], data)])
+        return {**altered, "data": data}
+
+    def _announce_replay(self) -> None:
+        run = self._run
+        reason = run.feed.source.why_slow(run.feed.steps and run.feed.steps * len(run.epochs))
+        if reason and reason not in self._said and run.workers.is_chief:
+            self._said.add(reason)
+            tell(f"to find its place, a resumed run will have to read {reason}.")
+
+    def _write(self, at: Position, outside: dict[str, Any]) -> Path:
+        run = self._run
         state = {
-            "identity": resuming.state["identity"] if resuming else self.identity.entries(),
+            **self.identity.to_stored(),
+            **outside,
             "seed": run.seed,
-            "orders": self.identity.orders,
             "position": at.to_stored(),
             "finished": at.is_finished(run.epochs),
             "plans": [runner.planner.decision.to_stored() for runner in run.active],
             "callbacks": callback_state.collect(run.callbacks.callbacks),
         }
         store = self.series.store or self.series.emergency_store()
-        path = checkpoints.save(store, run.runners.tracked(), state, alone=self._replaces)
+        path = checkpoints.save(store, run.runners.tracked(for_checkpoint=True), state, alone=self._replaces)
         self._replaces = False
         return path

@@ -1,94 +1,189 @@
-"""What makes a run the same run: the model, the optimizer, the data and how it is batched.
+"""What makes a run the same run: it computes the same thing, on the same data, from the same start.
 
 Checkpoints store these entries. A release may add entries, but must never change how an existing one is spelled.
 """
 
 import functools
-import json
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from safetrain._private import models
-from safetrain.data import nests
+from safetrain._private import datasets, models
+from safetrain.data.datasets import DatasetSource
 from safetrain.errors import CheckpointError
+from safetrain.messages import warn
+from safetrain.resume import computation, data_contents, format_1, settings, start_weights
+from safetrain.resume.changes import spelled
 from safetrain.resume.run import Run
+from safetrain.resume.series import Series
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
-from safetrain.state.tracked import Tracked
+from safetrain.state.variables import raw
+from safetrain.steps.runner import Runner
+from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.trace import Trace
+from safetrain.version import __version__
 
-# Settings that change what a layer computes without changing the shapes of its weights.
-_LAYER_SETTINGS = ("activation", "rate", "strides", "padding", "pool_size", "kernel_regularizer")
-_CONFIGURED = (keras.Loss, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule)
+# A weight of each run that this process has trained, by the run's id.
+_trained: weakref.WeakValueDictionary[str, tf.Variable] = weakref.WeakValueDictionary()
 
 
 class Identity:
     """The entries that describe this run, and their comparison with a checkpoint's.
 
-    Args:
-        is_kept: Whether the run has a checkpoint directory. Without one, nothing is read unless it is asked for.
+    Make it before any hook has run or any data is read. Without a checkpoint directory it reads nothing until an
+    emergency, and so leaves out what only the start could show.
     """
 
-    def __init__(self, run: Run, *, is_kept: bool) -> None:
-        self._run = run
-        optimizers = list(run.runners.tracked().optimizers.values()) if is_kept else []
-        self._initial = initial_values(optimizers, run.runners.read_by_step().values if is_kept else {})
+    def __init__(self, run: Run, series: Series) -> None:
+        self._run, self._series = run, series
+        self._digests: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
+        self._sources = dict(zip(("data", "validation data"), (feed.source for feed in run.feeds), strict=False))
+        saved = series.resuming.state if series.resuming else {}
+        self._id = saved.get("start", {}).get("id") or os.urandom(8).hex()
+        self._initial: dict[str, Any] = {}
+        self._start: dict[str, Any] = {"id": self._id}
+        self.is_underway = False
+        """Whether this very model has trained in this run already, as when a notebook's cell is run again."""
+        if series.store:
+            tracked = run.runners.tracked()
+            self.is_underway = any(raw(weight) is _trained.get(self._id) for weight in tracked.all_weights[:1])
+            self._initial = initial_values(list(tracked.optimizers.values()), run.runners.read_by_step().values)
+            self._start |= {
+                "settings": settings.describe(run),
+                "data": {
+                    key: each for item in self._sources.items() for key, each in data_contents.describe(*item).items()
+                },
+                "weights": start_weights.checksums(tracked),
+                "global seed": models.global_seed(),
+                "follows": series.follows,
+            }
 
-    def entries(self) -> dict[str, Any]:
-        return {**self.data_and_settings, **self._model}
+    def to_stored(self) -> dict[str, Any]:
+        """Return a checkpoint's entries. Those of the start stay the first run's."""
+        saved = self._series.resuming.state if self._series.resuming else {}
+        self.note_trained()
+        return {
+            "identity": saved.get("identity") or self.data_and_arguments,
+            "start": saved.get("start") or (self._start if not saved else {"id": self._id}),
+            "orders": self.orders,
+            "shuffle seeds": self.shuffle_seeds,
+            "graphs": {"made by": self._libraries(), **self._pipelines, **self._computations()},
+        }
 
-    def check_settings(self, found: Archive) -> None:
-        """Refuse a checkpoint whose data or settings are another run's."""
-        self.refuse(found, difference(found.state["identity"], self.data_and_settings))
+    def note_trained(self) -> None:
+        for weight in self._run.runners.tracked().all_weights[:1]:
+            _trained[self._id] = raw(weight)
 
-    def check_variables(self, found: Archive) -> None:
-        """The same for the model, which must be built by now."""
-        self.refuse(found, difference(found.state["identity"], self._model))
-        self.refuse(found, checkpoints.mismatch(found, self._run.runners.tracked()))
+    def check_start(self, found: Archive) -> None:
+        """Refuse a checkpoint whose data, settings or start are another run's. It takes no trace."""
+        saved = found.state.get("start", {})
+        refuse_if(found, difference(found.state["identity"], self.data_and_arguments))
+        changed = {
+            spelled(root, each["path"]) for root, stored in found.state.get("python", {}).items() for each in stored
+        }
+        data = {name: each for name, each in self._start["data"].items() if name not in changed}
+        refuse_if(found, difference(saved.get("data", {}), data))
+        present = self._start["settings"]
+        if self.is_underway:  # callbacks may have changed its layers and themselves
+            present = {name: each for name, each in present.items() if name.startswith(("loss", "optimizer"))}
+        refuse_if(found, difference(saved.get("settings", {}), present))
+        if found is self._series.resuming:
+            self._compare_graphs(found, self._pipelines)
+            self._check_lineage(found, saved)
+            self._check_weights(found, saved)
 
-    @staticmethod
-    def refuse(found: Archive, fault: str | None) -> None:
-        if fault:
-            raise CheckpointError(
-                f"{found.path} belongs to another run: {fault}. It has been left as it is, as it would be with "
-                "resume=False. Give each run its own `checkpoint_dir`, or remove that one's files. "
-                "For the phases of one run, such as fine-tuning, keep one trainer and call its `fit` again."
-            )
+    def check_traced(self, found: Archive) -> None:
+        """Refuse one whose variables, or whose traced steps, are another run's."""
+        runners, is_resumed = self._run.runners, found is self._series.resuming
+        if "number of layers" in found.state["identity"] and not found.state.get("alterations", {}).get("any"):
+            present = format_1.describe_model(runners.tracked(), getattr(runners.model, "__dict__", {}).get("loss"))
+            refuse_if(found, difference(found.state["identity"], present))
+        if is_resumed or not found.state.get("alterations", {}).get("any"):
+            refuse_if(found, checkpoints.mismatch(found, self._run.tracked_as_in(found)))
+        if is_resumed:
+            self._compare_graphs(found, self._computations())
 
     @functools.cached_property
-    def data_and_settings(self) -> dict[str, Any]:
-        feeds = zip(("data", "validation data"), self._run.feeds, strict=False)
-        data = {name: feed.source.fingerprint() for name, feed in feeds}
+    def data_and_arguments(self) -> dict[str, Any]:
+        data = {name: source.fingerprint() for name, source in self._sources.items()}
         return {"validation data": "none", **data, **self._run.settings, **self._initial}
 
     @functools.cached_property
     def orders(self) -> list[str]:
-        return [feed.source.order() for feed in self._run.feeds]
+        return [source.order() for source in self._sources.values()]
 
     @functools.cached_property
-    def _model(self) -> dict[str, Any]:
-        runners = self._run.runners
-        return describe_model(runners.tracked(), getattr(runners.model, "__dict__", {}).get("loss"))
+    def shuffle_seeds(self) -> list[list[int]]:
+        surveys = [source.survey for source in self._sources.values() if isinstance(source, DatasetSource)]
+        return [list(datasets.seeds(shuffle)) for survey in surveys for shuffle in survey.shuffles]
+
+    def _check_lineage(self, found: Archive, saved: dict[str, Any]) -> None:
+        if saved.get("follows") and self._series.follows and saved["follows"] != self._series.follows:
+            refuse_if(
+                found,
+                "it began where an earlier fit of this trainer ended, and that fit has since moved on. To train "
+                f"this phase again from there, remove the files safetrain-{self._series.name}-* and any later ones",
+            )
+
+    def _check_weights(self, found: Archive, saved: dict[str, Any]) -> None:
+        then, now, seed = saved.get("weights", []), self._start["weights"], self._start["global seed"]
+        if self.is_underway or len(then) != len(now) or then == now:
+            return
+        differing = [position for position in range(len(now)) if then[position] != now[position]]
+        weight = start_weights.set_by_the_program(self._run.runners.tracked(), differing)
+        fault = weight is not None and f"it started from other weights than this run has put in `{weight.path}`"
+        if fault and seed is not None and seed == saved["global seed"]:
+            refuse_if(found, fault)
+        elif None not in (seed, saved["global seed"]) and seed != saved["global seed"]:
+            fault = f"it started from the global seed {saved['global seed']}, and this run's is {seed}"
+        if fault:  # an unseeded program may set other weights each time, and still be the same program
+            warn(f"{found.path} may belong to another run: {fault}. It is resumed. If it does, use another directory.")
+
+    def _compare_graphs(self, found: Archive, present: dict[str, str]) -> None:
+        saved = found.state.get("graphs", {})
+        if saved.get("made by") == self._libraries():
+            name = next((name for name in present if saved.get(name, present[name]) != present[name]), None)
+            refuse_if(
+                found,
+                name
+                and f"its {name.split(' on ')[0]} computes something else than this run's. The code, or a value "
+                "that it reads, has changed; a value that is drawn at random needs a seed",
+            )
+
+    @functools.cached_property
+    def _pipelines(self) -> dict[str, str]:
+        pipelines = {name: source for name, source in self._sources.items() if isinstance(source, DatasetSource)}
+        return {f"{name} pipeline": data_contents.pipeline(source.survey) for name, source in pipelines.items()}
+
+    def _computations(self) -> dict[str, str]:
+        return {name: digest for runner in self._run.active for name, digest in self._first_computation(runner)}
+
+    def _first_computation(self, runner: Runner) -> list[tuple[str, str]]:
+        for trace in runner.traces:
+            if trace not in self._digests:
+                self._digests[trace] = computation.digest(trace.function.graph)
+            layout = " ".join(map(str, trace.layout.leaves))
+            return [(f"`{runner.step.name}` on {layout}, forced={runner.planner.jit.forced}", self._digests[trace])]
+        return []
+
+    def _libraries(self) -> str:
+        """Name all that has a say in a graph, beside the user. Graphs are compared only where these agree."""
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync, self._run.runner.step.batch_rules.sharing
+        return f"{__version__} {tf.__version__} {keras.__version__} {has_gpu()} {replicas}"
 
 
-def describe_model(tracked: Tracked, compiled_loss: Any) -> dict[str, Any]:
-    """Describe built models and their optimizers, by class and settings. Generated names differ, so are left out."""
-    layers = {id(layer): layer for top in tracked.layers.values() for layer in models.all_layers(top)}
-    described: dict[str, Any] = {"number of layers": len(layers), **_entries("loss", compiled_loss)}
-    for number, layer in enumerate(layers.values(), 1):
-        described[f"layer {number}"] = type(layer).__name__
-        for name in filter(vars(layer).__contains__, _LAYER_SETTINGS):
-            described |= _entries(f"layer {number}'s {name}", getattr(layer, name))
-    for number, optimizer in enumerate(tracked.optimizers.values(), 1):
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        described[f"optimizer {number}"] = type(inner).__name__
-        described |= _entries(f"optimizer {number}'s schedule", models.schedule_of(inner))
-        settings = {name: value for name, value in vars(inner).items() if isinstance(value, (bool, int, float))}
-        described |= {
-            f"optimizer {number}'s {name}": settings[name] for name in settings if name[0] != "_" and name != "built"
-        }
-    return json.loads(json.dumps(described))
+def refuse_if(found: Archive, fault: str | None) -> None:
+    if fault:
+        raise CheckpointError(
+            f"{found.path} belongs to another run: {fault}. It has been left as it is. Give each run its own "
+            "`checkpoint_dir`; to start one from this run's weights, call safetrain.load_weights(model, directory) "
+            "first. For the phases of one run, such as fine-tuning, keep one trainer and call its `fit` again."
+        )
 
 
 def initial_values(optimizers: Sequence[keras.Optimizer], step_values: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,16 +203,3 @@ def difference(saved: dict[str, Any], present: dict[str, Any]) -> str | None:
     """Name the first entry that differs. One that only one side knows is no difference."""
     differing = (name for name in present if name in saved and saved[name] != present[name])
     return next((f"its {name} is {saved[name]}, and this run's is {present[name]}" for name in differing), None)
-
-
-def _entries(label: str, value: Any) -> dict[str, Any]:
-    """Give each setting an entry of its own, since another Keras release may have more or fewer of them."""
-    leaves, tree = nests.flatten(value)
-    entries: dict[str, Any] = {}
-    for name, leaf in zip(nests.leaf_names(tree, label), leaves, strict=True):
-        is_plain = leaf is None or isinstance(leaf, (int, float, str))
-        entries[name] = str(leaf) if is_plain else getattr(leaf, "__name__", type(leaf).__name__)
-        if isinstance(leaf, _CONFIGURED) and type(leaf).__module__.startswith("keras."):  # others may lack get_config
-            config = models.config_of(leaf)
-            entries |= {f"{name}'s {key}": each for key, each in config.items() if isinstance(each, (int, float))}
-    return entries

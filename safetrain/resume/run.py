@@ -7,6 +7,8 @@ from keras.callbacks import CallbackList
 
 from safetrain.data.feed import Feed
 from safetrain.distribute.workers import Workers
+from safetrain.state.archive import Archive
+from safetrain.state.tracked import Tracked
 from safetrain.steps.runner import Runner
 from safetrain.steps.runners import Runners
 
@@ -39,3 +41,10 @@ class Run:
     @property
     def workers(self) -> Workers:
         return self.runner.step.workers
+
+    def tracked_as_in(self, checkpoint: Archive) -> Tracked:
+        """Return the state to load. An eager fit's emergency checkpoint of format 1 lacks Keras's global seed."""
+        tracked = self.runners.tracked(for_checkpoint=True)
+        if self.runner.eager_reason and not checkpoint.variables["captured"]:
+            tracked.captured = []
+        return tracked

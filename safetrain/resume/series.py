@@ -33,10 +33,12 @@ class Series:
     """None without a `checkpoint_dir`."""
     found: Archive | None = None
     """The newest sound checkpoint. Even one that is to be replaced must be this run's."""
+    follows: str | None = None
+    """How the trainer's previous fit ended."""
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, options: CheckpointOptions, number: int, workers: Workers) -> Iterator["Series"]:
+    def open(cls, options: CheckpointOptions, number: int, follows: str | None, workers: Workers) -> Iterator["Series"]:
         """Lock the directory for the length of the block, and look for a checkpoint of fit `number`."""
         name = f"fit{number}"
         if options.directory is None:
@@ -46,7 +48,7 @@ class Series:
             if workers.is_chief:
                 stack.callback(DirectoryLock.acquire(options.directory, shared_here=False).release)
             store = Store(options.directory, name)
-            yield cls(name, options, store, store.latest(needed=options.resume))
+            yield cls(name, options, store, store.latest(needed=options.resume), follows)
 
     @property
     def resuming(self) -> Archive | None:

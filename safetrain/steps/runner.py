@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -55,11 +55,13 @@ class Runner:
         self._capacity = self._pace = 1
         self._stale_after_hooks = 0
         self._just_tripped = False
+        self._layouts: Sequence[Layout] = ()
+        self._around_tracing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def prepare(self, layouts: Sequence[Layout], steps: int | None) -> None:
         """Trace and plan a run of `steps` steps on such batches. No variable changes, though some may be made."""
         self._drop_if_stale(mid_run=False, thorough=True)
-        self._pace, self._stale_after_hooks = 1, 0
+        self._pace, self._stale_after_hooks, self._layouts = 1, 0, layouts
         if self.eager_reason:
             return
         self._begin_run(layouts[0], is_long=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
@@ -91,6 +93,27 @@ class Runner:
         """Drop the traces if a callback has made them stale. The plan stays."""
         self._drop_if_stale(mid_run=True, thorough=True)
         self._stale_after_hooks = 0
+
+    def trace_if_stale(self) -> None:
+        """The same, and trace now what the next step would, so that any new variables exist."""
+        self._drop_if_stale(mid_run=True, thorough=True)
+        if self._layouts and not self.eager_reason and not any(self.traces):
+            self._trace(self._layouts[0])
+
+    def trace_anew(self) -> None:
+        """Drop the traces, stale or not, and make the first again."""
+        self._version = None
+        self._drop_if_stale(mid_run=False)
+        self.trace_if_stale()
+
+    @contextlib.contextmanager
+    def tracing_within(self, scope: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+        """For the length of the block, make each trace inside `scope()`."""
+        before, self._around_tracing = self._around_tracing, scope
+        try:
+            yield
+        finally:
+            self._around_tracing = before
 
     def refresh_after_hook(self) -> None:
         """The same between steps, where a value that a batch hook keeps changing would mean a trace for each."""
@@ -173,7 +196,8 @@ class Runner:
         return self.traces.get(layout, self._make_trace, self.step.leaf_names)
 
     def _make_trace(self, layout: Layout) -> Trace:
-        return self.step.trace(layout, self.planner.jit)
+        with self._around_tracing():
+            return self.step.trace(layout, self.planner.jit)
 
     def _run_traced(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
         if chunk.stacked and not can_fuse(trace, self._collect):

@@ -68,15 +68,20 @@ class Runners:
         runner = self._predict if method.startswith("predict") else runner
         return runner and runner.step.model
 
+    @property
+    def roots(self) -> dict[str, Any]:
+        """The model and the step functions, by name."""
+        return self._roots
+
     def read_by_step(self) -> ClosureScan:
         """Return what a training function reads from outside; nothing, for a compiled model."""
         step = self._train and self._train.step
         return ClosureScan({"train_step": step.function} if isinstance(step, FunctionStep) else {})
 
-    def tracked(self) -> Tracked:
+    def tracked(self, *, for_checkpoint: bool = False) -> Tracked:
         runners = [runner for runner in (self._train, self._test) if runner]
         captured = [variable for runner in runners for trace in runner.traces for variable in trace.variables]
-        if self._options.resumable and self._train and self._train.step.eager_reason():
+        if (for_checkpoint or self._options.resumable) and self._train and self._train.step.eager_reason():
             captured = [global_seed_state()]  # no trace shows whether the step draws from it
         return Tracked.of(
             self._roots,

@@ -197,9 +197,9 @@ def test_a_pipelines_stages():
     stages = list(datasets.stages(source.shuffle(2, seed=1).map(tf.square).batch(3)))
     assert [datasets.kind(stage) for stage in stages] == ["Batch", "Map", "Shuffle", "TensorSlice"]
     assert [[t.numpy().tolist() for t in datasets.defining_tensors(s)] for s in stages] == [[3], [], [], [[0, 1, 2, 3]]]
-    assert "Square" in {op.type for op in datasets.function_graphs(stages[1])[0].get_operations()}
+    assert "Square" in {op.type for op in datasets.functions(stages[1])[0].graph.get_operations()}
     tf.random.set_seed(None)
-    assert datasets.is_seeded(stages[2]) and not datasets.is_seeded(source.shuffle(2))
+    assert any(datasets.seeds(stages[2])) and not any(datasets.seeds(source.shuffle(2)))
 
 
 def test_a_readers_files():

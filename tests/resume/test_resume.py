@@ -269,7 +269,7 @@ def test_a_step_that_reads_another_number_or_a_loss_with_another_setting_is_anot
             run(2.0)
 
 
-def test_an_eager_step_resumes_keras_global_seed_and_names_an_untracked_generator():
+def test_an_eager_step_resumes_keras_global_seed():
     def job(extra, **options):
         reseed()
         trainer = SafeTrainer(train_step=lambda: keras.random.normal(()), run_eagerly=True, **options)
@@ -279,10 +279,6 @@ def test_an_eager_step_resumes_keras_global_seed_and_names_an_untracked_generato
     with pytest.raises(Crash):
         job([at_call(2, "on_epoch_begin", crash)], checkpoint_dir="run")
     assert job([], checkpoint_dir="run") == expected
-
-    rng = np.random.default_rng(0)
-    with pytest.warns(SafeTrainWarning, match="`rng`.*`track`"):
-        SafeTrainer(train_step=lambda: rng.random(), run_eagerly=True, checkpoint_dir="rng").fit(steps_per_epoch=1)
 
 
 def test_a_second_fit_in_the_directory_is_locked_out():

@@ -1,0 +1,105 @@
+"""Saved states of a `tf.data` iterator, so that a resumed run needn't read its way back from the start."""
+
+import time
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from safetrain._private import datasets
+from safetrain.data.surveys import Survey
+
+MOST_BYTES = 64 << 20
+_LEAST_BATCHES = 64
+_LEAST_SECONDS = 0.2
+_SECONDS_A_SECOND_SPENT = 30
+_TRIES = 20
+
+
+class Bookmark(NamedTuple):
+    """A pipeline's state before batch `index` of a lap. At the lap's start it has no iterator yet."""
+
+    batch: int
+    variables: list[np.ndarray]
+    iterator: bytes | None = None
+
+
+class Bookmarks:
+    """The bookmarks of the present lap. The reader makes them as it goes, so a save never has to stop it.
+
+    It runs ahead of the training, so a checkpoint takes the newest that isn't past its position.
+    """
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._made: list[Bookmark] = []
+        self.saves_iterators = False
+        self._not_before = (0, 0.0)
+        self._failures = 0
+
+    def begin_lap(self) -> None:
+        self._made, self._not_before = [Bookmark(0, self._values())], (_LEAST_BATCHES, 0.0)
+
+    def end_lap(self) -> None:
+        self._made = []
+
+    def make_if_due(self, iterator: Any, index: int, trained: int) -> None:
+        """Call this between batches. `trained` is a position that no later checkpoint falls short of."""
+        if not self.saves_iterators or index < self._not_before[0] or time.monotonic() < self._not_before[1]:
+            return
+        started = time.monotonic()
+        if bookmark := self._make(iterator, index):
+            ahead = [each for each in self._made if each.batch > trained]
+            self._made = [self._made[0], self._newest(trained), *ahead[:1], bookmark]
+        elif len(self._made) == 1:
+            self._failures += 1
+            self.saves_iterators &= self._failures < _TRIES
+        pause = max(_LEAST_SECONDS, _SECONDS_A_SECOND_SPENT * (time.monotonic() - started))
+        self._not_before = index + _LEAST_BATCHES, started + pause
+
+    def to_stored(self, index: int) -> dict[str, Any]:
+        """Return what it takes to get back to batch `index`."""
+        start, newest = (self._made[0], self._newest(index)) if self._made else [Bookmark(0, self._values())] * 2
+        stored: dict[str, Any] = {"variables": start.variables}
+        if newest.iterator is not None:
+            state = np.frombuffer(newest.iterator, np.uint8)
+            stored["bookmark"] = {"index": newest.batch, "variables": newest.variables, "iterator": state}
+            stored["valid for"] = self._validity()
+        return stored
+
+    def can_open(self, stored: dict[str, Any]) -> bool:
+        return stored.get("valid for") == self._validity()
+
+    def open(self, stored: dict[str, Any], dataset: tf.data.Dataset) -> tuple[Any, int]:
+        """Return an iterator at a stored bookmark, and its index. No other iterator of the data set may be alive."""
+        saved = stored["bookmark"]
+        bookmark = Bookmark(saved["index"], saved["variables"], saved["iterator"].tobytes())
+        self._made = [Bookmark(0, stored["variables"]), bookmark]
+        self._not_before = bookmark.batch + _LEAST_BATCHES, 0.0
+        for variable, value in zip(self._survey.written, bookmark.variables, strict=True):
+            variable.assign(value)
+        return datasets.restored_iterator(dataset, bookmark.iterator), bookmark.batch
+
+    def _newest(self, index: int) -> Bookmark:
+        return [each for each in self._made if each.batch <= index][-1]
+
+    def _make(self, iterator: Any, index: int) -> Bookmark | None:
+        for _ in range(_TRIES):  # until the pipeline's prefetching has come to rest
+            before, state = self._values(), datasets.iterator_state(iterator)
+            if state is None or len(state) > MOST_BYTES:
+                self.saves_iterators = False
+                return None
+            if all(map(np.array_equal, before, self._values())):
+                # A shuffle that is between two passes is left out of the state, and would lose its count of them.
+                is_whole = datasets.seeds_in(state) >= len(self._survey.shuffles)
+                return Bookmark(index, before, state) if is_whole else None
+        return None
+
+    def _values(self) -> list[np.ndarray]:
+        return [np.array(variable) for variable in self._survey.written]
+
+    def _validity(self) -> str:
+        """An iterator's state is laid out by stage and by release, and may hold the paths of files."""
+        texts = b"\0".join([*self._survey.texts(), *self._survey.constant_texts()])
+        return f"{tf.__version__} {' '.join(map(datasets.kind, self._survey.stages))} {zlib.crc32(texts)}"

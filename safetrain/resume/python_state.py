@@ -1,0 +1,172 @@
+"""The state of a fit that lives in Python: in callbacks, a PyDataset, the step's surroundings and global generators."""
+
+import collections
+import contextlib
+import datetime
+import functools
+import os
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from safetrain._private import models
+from safetrain.data.datasets import DatasetSource
+from safetrain.data.digests import checksum
+from safetrain.data.py_datasets import PyDatasetSource
+from safetrain.resume import steering
+from safetrain.resume.changes import Changes, Found, Stored, spelled
+from safetrain.resume.reach import VARIABLES, Reach, Slot
+from safetrain.resume.run import Run
+from safetrain.state.closures import GENERATORS
+from safetrain.state.tracked import Tracked, get_state, has_state
+from safetrain.state.variables import nbytes, raw, variables_of
+
+STEP, GLOBAL_GENERATORS = "the step", "the global generators"
+# Beside room for copies of the weights. More may well be a leak, which a restart must not bring back.
+_ROOM, _ROOM_OF_AN_ONLOOKER, _COPIES_OF_THE_WEIGHTS = 64 << 20, 4 << 20, 3
+_MERE_VALUES = (datetime.date, datetime.timedelta, os.PathLike)
+
+
+class PythonState:
+    """The roots of one fit, as they were after `on_train_begin`. A checkpoint holds what has changed since."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._tracked: set[int] = set()
+        self._onlookers: set[str] = set()
+        self._roots: dict[str, Changes] = {}
+        self._callbacks = list(filter(runs_users_code, run.callbacks.callbacks))
+        self._data = {name: feed.source for name, feed in zip(("data", "validation data"), run.feeds, strict=False)}
+        has_python = any(isinstance(source, PyDatasetSource) for source in self._data.values())
+        if self._callbacks or has_python or run.runner.step.eager_reason():
+            self._note_tracked(run.runners.tracked())
+            self._add_roots()
+
+    def collect(self, tracked: Tracked) -> tuple[dict[str, Stored], list[str]]:
+        """Return the changes by root, and the names of those that matter and can't be stored."""
+        copies = _COPIES_OF_THE_WEIGHTS * sum(map(nbytes, tracked.all_weights))
+        stored, lost = {}, []
+        if self._roots:
+            self._note_tracked(tracked)
+        for name, changes in self._roots.items():
+            found = changes.collect(
+                self._tracked, copies + (_ROOM_OF_AN_ONLOOKER if name in self._onlookers else _ROOM)
+            )
+            if name not in self._onlookers:
+                lost += [spelled(name.split(" #")[0], path) for path in found.lost[:1]]
+            if found.stored and not (name not in (STEP, *self._data) and _would_be_torn(found)):
+                stored[name] = found.stored
+        return stored, lost
+
+    def of_step(self) -> Stored:
+        """Return the changes that a trace made now would bake in."""
+        return self._roots[STEP].collect(self._tracked, _ROOM).stored if self._roots else []
+
+    def restore(self, stored: dict[str, Stored]) -> list[str]:
+        """Put changes back, and name those that had no place. A callback that is no longer there is no loss."""
+        if self._roots:
+            self._note_tracked(self._run.runners.tracked())
+        elif STEP in stored or GLOBAL_GENERATORS in stored:  # a callback that this run lacks has changed them
+            self._note_tracked(self._run.runners.tracked())
+            self._add_roots()
+        missing = {name: self._roots[name].restore(changes) for name, changes in stored.items() if name in self._roots}
+        return [spelled(name, paths[0]) for name, paths in missing.items() if paths and name not in self._onlookers]
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Around a trace: what that changes, such as a layer that it builds, is no part of training."""
+        before = self._roots[STEP].marks() if self._roots else None
+        yield
+        if before is not None:
+            self._note_tracked(self._run.runners.tracked())
+            self._roots[STEP].overlook_since(before)
+
+    def datasets_of_callbacks(self) -> list[tf.data.Dataset]:
+        slots = (slot for callback in self._callbacks for slot in self._reach(callback, into_code=True).slots.values())
+        return [slot.value for slot in slots if isinstance(slot.value, tf.data.Dataset)]
+
+    def _add_roots(self) -> None:
+        run = self._run
+        self._roots[STEP] = Changes(functools.partial(self._reach, run.runners.roots, into_code=True, into_layers=True))
+        for name, source in self._data.items():
+            if isinstance(source, PyDatasetSource):
+                walk = functools.partial(self._reach, source.given, into_code=True)
+                self._roots[name] = Changes(walk, _is_own_or_draws)
+            elif isinstance(source, DatasetSource):  # the pipeline's bookmarks hold those that it writes itself
+                only_read = [each for each in source.survey.variables if id(each) not in self._tracked]
+                self._roots[name] = Changes(functools.partial(self._reach, only_read, into_code=False))
+        generators = {"random": random._inst, "np.random": np.random.mtrand._rand, "tf.random": models.eager_seeds()}
+        # Workers that were seeded apart mustn't all get the chief's.
+        if run.workers.count == 1 or len(set(run.workers.exchange(_checksum_of(generators)))) == 1:
+            self._roots[GLOBAL_GENERATORS] = Changes(functools.partial(self._reach, generators, into_code=False))
+        self._add_callbacks()
+
+    def _add_callbacks(self) -> None:
+        readers = [self._reach(self._run.runners.roots, into_code=True, into_layers=True)]
+        readers += [
+            self._reach(each.given, into_code=True) for each in self._data.values() if isinstance(each, PyDatasetSource)
+        ]
+        read = {key for reach in readers for slot in reach.slots.values() for key in _keys_of_settings(slot)}
+        counts: collections.Counter[str] = collections.Counter()
+        for callback in self._callbacks:
+            if has_state(callback):
+                continue
+            steers = steering.steers(callback, self._reach(callback, into_code=True), read)
+            counts[label := f"{type(callback).__name__} #{'steering' if steers else 'onlooker'}"] += 1
+            name = f"{label} {counts[label]}"
+            self._roots[name] = Changes(functools.partial(self._reach, callback, into_code=steers))
+            if not steers:
+                self._onlookers.add(name)
+
+    def _reach(self, root: Any, *, into_code: bool, into_layers: bool = False) -> Reach:
+        return Reach(root, self._tracked, into_code=into_code, into_layers=into_layers)
+
+    def _note_tracked(self, tracked: Tracked) -> None:
+        tops = [*tracked.layers.values(), self._run.model]
+        layers = [layer for top in tops for layer in models.all_layers(top)]
+        metrics = [metric for runner in self._run.active for metric in runner.step.metrics()]
+        owners = [*tracked.optimizers.values(), *tracked.metrics.values(), *metrics]
+        owners += [inner for each in owners if (inner := getattr(each, "inner_optimizer", None))]
+        pipelines = [
+            each
+            for source in self._data.values()
+            if isinstance(source, DatasetSource)
+            for each in source.survey.written
+        ]
+        variables = [
+            *tracked.all_weights,
+            *tracked.captured,
+            *pipelines,
+            *(each for owner in owners for each in variables_of(owner)),
+        ]
+        self._tracked = set(map(id, [*layers, *owners, *map(raw, variables)]))
+
+
+def runs_users_code(callback: Any) -> bool:
+    """Keras's other callbacks have their state listed in `callback_state`."""
+    takes_functions = isinstance(callback, (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler))
+    return takes_functions or not type(callback).__module__.startswith(("keras.", "safetrain."))
+
+
+def _is_own_or_draws(slot: Slot) -> bool:
+    """A list in a data set's closure is more often a log of the program's than a part of the data."""
+    return not slot.is_outer or isinstance(slot.value, (*GENERATORS, *VARIABLES, Iterator))
+
+
+def _would_be_torn(found: Found) -> bool:
+    """A callback that opens its file on step 0 would crash with its count of steps restored, and no file."""
+    return any(not isinstance(value, _MERE_VALUES) for value in found.made_late)
+
+
+def _keys_of_settings(slot: Slot) -> list[Any]:
+    if slot.checksum is None:
+        return []
+    return [slot.path[-1], *(slot.value if isinstance(slot.value, dict) else ())]
+
+
+def _checksum_of(generators: dict[str, Any]) -> int | None:
+    return checksum([get_state(each) for each in generators.values() if each is not None])

@@ -1,0 +1,138 @@
+"""The settings of a run's layers, losses, optimizers and schedules, by name, as they are before its first hook.
+
+A setting is an attribute that is named after one of the constructor's arguments, so no `get_config` is needed.
+"""
+
+import functools
+import inspect
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from safetrain._private import models
+from safetrain.data.digests import checksum, rounded_digest
+from safetrain.resume import steering
+from safetrain.resume.python_state import runs_users_code
+from safetrain.resume.reach import Reach
+from safetrain.resume.run import Run
+from safetrain.state.authorship import Authorship
+
+Entries = Iterator[tuple[str, str]]
+
+# Names and seeds are generated, flags may change in mid-run, and the rest is found by another way.
+_NO_SETTINGS = {"self", "name", "seed", "trainable", "layers", "inputs", "outputs", "verbose", "dtype"}
+_MOST_DEPTH, _MOST_ITEMS = 12, 16
+_CONFIGURED = (
+    keras.Loss,
+    keras.Metric,
+    keras.Optimizer,
+    keras.Initializer,
+    keras.Regularizer,
+    keras.constraints.Constraint,
+    keras.optimizers.schedules.LearningRateSchedule,
+)
+_is_users = Authorship(()).is_users
+
+
+def describe(run: Run) -> dict[str, str]:
+    tracked, seen = run.runners.tracked(), set[int]()
+    entries: dict[str, str] = {}
+    for number, top in enumerate(tracked.layers.values(), 1):
+        entries.update(_of_layer("model" if number == 1 else f"model {number}", top, seen))
+    for name in ("loss", "loss_weights") if run.runner.step.model is not None else ():
+        entries.update(_of_value(name, models.compile_arguments(run.model).get(name), 0))
+    for number, optimizer in enumerate(tracked.optimizers.values(), 1):
+        entries.update(_of_value("optimizer" if number == 1 else f"optimizer {number}", optimizer, 0))
+    for callback in run.callbacks.callbacks:
+        if _is_a_schedule(callback):
+            entries.update(_of_attributes(type(callback).__name__, callback, 0))
+    return entries
+
+
+def of_constructor(value: Any) -> dict[str, Any]:
+    """Return the attributes that are named after the constructor's arguments."""
+    own = getattr(value, "__dict__", {})
+    names = [name for name in _parameters(value.__class__) if name not in _NO_SETTINGS]
+    return {name: own[key] for name in names for key in (f"_{name}", name) if key in own}
+
+
+def _is_a_schedule(callback: Any) -> bool:
+    is_users = runs_users_code(callback) and not isinstance(callback, keras.callbacks.LambdaCallback)
+    return is_users and steering.sets_the_rate(callback, Reach(callback, (), into_code=False))
+
+
+def _of_layer(name: str, layer: keras.Layer, seen: set[int]) -> Entries:
+    yield name, type(layer).__name__
+    if id(layer) in seen:
+        return
+    seen.add(id(layer))
+    yield f"{name}'s dtype", layer.dtype_policy.name
+    yield from _of_attributes(name, layer, 0)
+    if layer.built and hasattr(layer, "get_vocabulary") and hasattr(layer, "adapt"):
+        yield from _of_value(f"{name}'s vocabulary", layer.get_vocabulary(), 0)
+    # How Keras divides one of its own layers into others may change from release to release.
+    if isinstance(layer, keras.Model) or not type(layer).__module__.startswith("keras."):
+        inner = models.direct_sublayers(layer)
+    else:
+        held = [*of_constructor(layer).values(), *(getattr(layer, each, None) for each in ("forward_layer", "cells"))]
+        inner = [each for each in tf.nest.flatten(held) if isinstance(each, keras.Layer)]
+    for number, each in enumerate(inner, 1):
+        yield from _of_layer(f"{name}'s layer {number}", each, seen)
+
+
+def _of_attributes(name: str, value: Any, depth: int) -> Entries:
+    settings = {**of_constructor(value), **(models.loss_settings(value) if isinstance(value, keras.Loss) else {})}
+    if _is_users(type(value)) and not isinstance(value, keras.callbacks.Callback):  # which may hold a time
+        settings |= {key: each for key, each in vars(value).items() if isinstance(each, float)}
+    for key, each in settings.items():
+        if not isinstance(each, (keras.Layer, keras.KerasTensor)):
+            yield from _of_value(f"{name}'s {key}", each, depth + 1)
+
+
+def _of_value(name: str, value: Any, depth: int) -> Entries:
+    if value is None or isinstance(value, (bool, np.bool_)):
+        yield name, str(value)
+    elif isinstance(value, numbers.Real):
+        yield name, repr(float(f"{value:.7g}"))
+    elif isinstance(value, str):
+        yield name, "a path" if os.sep in value else value
+    elif isinstance(value, np.ndarray) or (isinstance(value, tf.Tensor) and checksum(value) is not None):
+        yield name, f"an array with checksum {rounded_digest(np.asarray(value))}"
+    elif depth > _MOST_DEPTH or isinstance(value, (keras.Layer, tf.Variable, keras.Variable)):
+        yield name, "a layer" if isinstance(value, keras.Layer) else "a variable"
+    elif isinstance(value, (list, tuple)) and len(value) > _MOST_ITEMS:
+        yield name, f"{len(value)} items with checksum {checksum([str(each) for each in value if np.isscalar(each)])}"
+    elif isinstance(value, (list, tuple, Mapping)):
+        yield name, f"{len(value)} items"
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _of_value(f"{name}[{key!r}]", item, depth + 1)
+    elif isinstance(value, functools.partial):
+        yield from _of_value(name, [value.func, *value.args, value.keywords], depth + 1)
+    elif inspect.isroutine(value) or inspect.isclass(value):
+        yield name, value.__name__
+        if inspect.isfunction(value) and _is_users(value):
+            yield from _of_function(name, value)
+    else:
+        yield name, type(value).__name__
+        if isinstance(value, _CONFIGURED) or (_is_users(type(value)) and hasattr(value, "__dict__")):
+            yield from _of_attributes(name, value, depth)
+
+
+def _of_function(name: str, function: Any) -> Entries:
+    """A schedule or a loss may be a function, whose settings are its literals, its defaults and what it names."""
+    literals = sorted({each for each in function.__code__.co_consts if type(each) is float})
+    yield f"{name}'s literals", str(literals)
+    for path, slot in Reach(function, (), into_code=True).slots.items():
+        if len(path) == 1 and (type(slot.value) in (int, float) or path == ("__defaults__",)):
+            yield from _of_value(f"{name}'s {str(path[0]).strip('_')}", slot.value, _MOST_DEPTH - 1)
+
+
+@functools.lru_cache(maxsize=512)
+def _parameters(kind: Any) -> tuple[str, ...]:
+    constructors = [vars(each)["__init__"] for each in kind.__mro__ if inspect.isfunction(vars(each).get("__init__"))]
+    return tuple({name: None for each in constructors for name in inspect.signature(each).parameters})

@@ -1,0 +1,51 @@
+"""The weights that a fit starts from. Random ones differ from process to process, and loaded ones mustn't."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from safetrain._private import models
+from safetrain.state.tracked import Tracked
+from safetrain.state.variables import raw, view
+
+_SAMPLED = 1024
+
+
+def checksums(tracked: Tracked) -> list[int]:
+    return [_checksum(view(weight)) for weight in tracked.all_weights]
+
+
+def set_by_the_program(tracked: Tracked, positions: Sequence[int]) -> Any:
+    """Return the first of these weights that isn't what its layer's initializer draws; or None."""
+    initializers = {
+        id(raw(weight)): initializer
+        for top in tracked.layers.values()
+        for layer in models.all_layers(top)
+        for weight in models.own_weights(layer)
+        if (initializer := _initializer(layer, weight))
+    }
+    for weight in map(tracked.all_weights.__getitem__, positions):
+        if initializer := initializers.get(id(raw(weight))):
+            drawn = keras.ops.convert_to_numpy(initializer(weight.shape, dtype=weight.dtype))
+            if not np.allclose(drawn, view(weight), atol=1e-6):
+                return weight
+    return None
+
+
+def _initializer(layer: keras.Layer, weight: keras.Variable) -> Any:
+    """Return a weight's initializer if it draws the same again, as Keras's do unless they have a seed generator."""
+    if weight.name not in ("kernel", "embeddings") or not type(layer).__module__.startswith("keras."):
+        return None
+    if isinstance(layer, keras.layers.EinsumDense):  # which tells a copy of its initializer the axes
+        return None
+    initializer = getattr(layer, f"{weight.name}_initializer", None)
+    is_repeatable = isinstance(getattr(initializer, "seed", None), int)
+    return initializer if is_repeatable and type(initializer).__module__.startswith("keras.") else None
+
+
+def _checksum(array: np.ndarray) -> int:
+    sample = array.reshape(-1)[:: max(1, array.size // _SAMPLED)]
+    return zlib.crc32(repr(sample.tolist()).encode() if sample.dtype.hasobject else sample.tobytes())
