@@ -1,7 +1,9 @@
 """Does a disturbed run end with exactly the weights and History of an undisturbed one?
 
 python benchmarks/resume.py restarts     two jobs that leak 3 GiB, under a 1500 MiB limit
-python benchmarks/resume.py kills        50 SIGKILLs at seeded moments, five to a run, every third in mid-write
+python benchmarks/resume.py kills        200 SIGKILLs at seeded moments, five to a run, every third in mid-write
+python benchmarks/resume.py programs     500 composed programs, each stopped at a random step
+python benchmarks/resume.py position     the time to resume an endless shuffle at step 10,000 and at step 100,000
 """
 
 import contextlib
@@ -18,6 +20,7 @@ from pathlib import Path
 import harness
 import keras
 import numpy as np
+import programs
 import tensorflow as tf
 
 import safetrain
@@ -34,7 +37,28 @@ def train_gan(directory, callbacks=(), **options):
     return generator.get_weights(), history.history
 
 
-JOBS = {"compiled": survive_a_leak.train, "GAN": train_gan}
+def train_on_images(directory, callbacks=(), **options):
+    keras.utils.set_random_seed(0)
+    images = np.random.default_rng(0).integers(256, size=(160, 16, 16, 3), dtype="uint8")
+    augment = keras.Sequential([keras.layers.RandomFlip(), keras.layers.RandomRotation(0.1)])
+    batches = (
+        tf.data.Dataset.from_tensor_slices(([tf.io.encode_png(each) for each in images], images[:, 0, 0, 0] % 2))
+        .shuffle(160)
+        .map(lambda png, label: (tf.ensure_shape(tf.io.decode_png(png), (16, 16, 3)), label), tf.data.AUTOTUNE)
+        .batch(8)
+        .map(lambda x, y: (augment(x, training=True), y))
+        .prefetch(tf.data.AUTOTUNE)
+    )
+    layers = keras.layers
+    stack = [layers.Rescaling(1 / 255), layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Flatten()]
+    model = keras.Sequential([keras.Input((16, 16, 3)), *stack, layers.Dense(1, "sigmoid")])
+    model.compile("adam", "binary_crossentropy")
+    trainer = safetrain.SafeTrainer(model, checkpoint_dir=directory, **options)
+    history = trainer.fit(batches, epochs=16, shuffle=False, callbacks=list(callbacks), verbose=2)
+    return model.get_weights(), history.history
+
+
+JOBS = {"compiled": survive_a_leak.train, "GAN": train_gan, "images": train_on_images}
 
 
 def identical(first, second):
@@ -43,12 +67,12 @@ def identical(first, second):
 
 def restarts():
     harness.heading("Leaking 3 GiB under --memory-limit 1500MiB --restarts 9", "job", "restarts", "bit-identical")
-    for name, job in JOBS.items():
+    for name in ("compiled", "GAN"):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "safetrain", "run", "--memory-limit", "1500MiB", "--restarts", "9"]
             ran = subprocess.run([*command, __file__, "leak", name, folder], capture_output=True, text=True, check=True)
             result = pickle.loads(Path(folder, "result").read_bytes())
-        harness.row(name, ran.stderr.count("safetrain: resuming"), identical(result, harness.fresh(job, None)))
+        harness.row(name, ran.stderr.count("safetrain: resuming"), identical(result, harness.fresh(JOBS[name], None)))
 
 
 def leak(name, folder):
@@ -66,10 +90,10 @@ def finish(name, folder, jit):
         return JOBS[name](folder, jit=jit)
 
 
-def kills(runs=10, kills_a_run=5):
+def kills(runs=40, kills_a_run=5):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
-    kinds = [("compiled", False), ("GAN", False), ("compiled", True)]
-    expected = {kind: harness.fresh(finish, kind[0], None, kind[1]) for kind in kinds}
+    kinds = [("compiled", False), ("images", False), ("GAN", False), ("images", False), ("compiled", True)]
+    expected = {kind: harness.fresh(finish, kind[0], None, kind[1]) for kind in set(kinds)}
     exact = mid_write = 0
     for run in range(runs):
         name, jit = kind = kinds[run % len(kinds)]
@@ -91,5 +115,45 @@ def kills(runs=10, kills_a_run=5):
     print(f"{exact} of {runs * kills_a_run} kills were resumed bit-identically; {mid_write} came in mid-write.")
 
 
+def trials(seeds):
+    with contextlib.redirect_stderr(io.StringIO()):
+        return [programs.trial(seed) for seed in seeds]
+
+
+def composed(count=500):
+    outcomes = [each for first in range(0, count, 20) for each in harness.fresh(trials, range(first, first + 20))]
+    harness.heading(f"{count} composed programs", "kind", "programs", "bit-identical", "warned of", "neither")
+    for name, by_construction in {"exact by construction": True, "the others": False}.items():
+        kind = [each for each in outcomes if each.program.is_exact_by_construction == by_construction]
+        silent = [each for each in kind if not (each.is_exact or each.warnings)]
+        counts = sum(each.is_exact for each in kind), sum(bool(each.warnings) for each in kind), len(silent)
+        harness.row(name, len(kind), *counts)
+
+
+def endless(folder, steps):
+    """Return the seconds from the call of `fit` to the end of its step number `steps`."""
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).normal(size=(5000, 8)).astype("float32")
+    batches = tf.data.Dataset.from_tensor_slices((x, x[:, 0])).shuffle(1000).repeat().batch(32)
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    trainer, started = safetrain.SafeTrainer(model, checkpoint_dir=folder, jit=False), time.perf_counter()
+    with contextlib.redirect_stderr(io.StringIO()):
+        trainer.fit(batches, steps_per_epoch=1000, epochs=steps // 1000, shuffle=False, verbose=0)
+    return time.perf_counter() - started
+
+
+def position():
+    harness.heading("Resuming shuffle(1000).repeat(), and training 1,000 steps", "at step", "seconds")
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for steps in (10_000, 100_000):
+            harness.fresh(endless, folder, steps)
+            seconds[steps] = [harness.fresh(endless, folder, steps + more) for more in (1000, 2000, 3000)]
+            harness.row(f"{steps:,}", harness.spread(seconds[steps], 2))
+    print(f"The later takes {harness.ratio(seconds[100_000], seconds[10_000]):.2f} times as long.")
+
+
 if __name__ == "__main__":
-    {"restarts": restarts, "kills": kills, "leak": leak}[sys.argv[1]](*sys.argv[2:])
+    commands = {"restarts": restarts, "kills": kills, "programs": composed, "position": position, "leak": leak}
+    commands[sys.argv[1]](*sys.argv[2:])
