@@ -14,7 +14,7 @@ from safetrain.data.digests import checksum
 from safetrain.resume.reach import VARIABLES, Path, Reach, Slot, put
 from safetrain.state.closures import GENERATORS
 from safetrain.state.tracked import get_state, set_state
-from safetrain.state.variables import assign, describe, raw, view
+from safetrain.state.variables import assign, describe, view
 
 Stored = list[dict[str, Any]]
 
@@ -67,9 +67,7 @@ class Changes:
         slots = self._walk().slots
         for path, slot in slots.items():
             mark, value = self._marks.get(path), slot.value
-            is_saved_elsewhere = id(raw(value)) in tracked and (
-                isinstance(value, VARIABLES) or (mark is not None and mark.identity == id(value))
-            )
+            is_saved_elsewhere = id(value) in tracked and mark is not None and mark.identity == id(value)
             if is_saved_elsewhere or not self._counts(slot):
                 continue
             # Nothing shows how far an iterator has come.

@@ -41,6 +41,8 @@ class PythonState:
         self._roots: dict[str, Changes] = {}
         self._callbacks = list(filter(runs_users_code, run.callbacks.callbacks))
         self._data = {name: feed.source for name, feed in zip(("data", "validation data"), run.feeds, strict=False)}
+        # Workers that were seeded apart mustn't all get the chief's generators.
+        self._seeded_alike = run.workers.count == 1 or len(set(run.workers.exchange(_checksum_of_generators()))) == 1
         has_python = any(isinstance(source, PyDatasetSource) for source in self._data.values())
         if self._callbacks or has_python or run.runner.step.eager_reason():
             self._note_tracked(run.runners.tracked())
@@ -99,10 +101,8 @@ class PythonState:
             elif isinstance(source, DatasetSource):  # the pipeline's bookmarks hold those that it writes itself
                 only_read = [each for each in source.survey.variables if id(each) not in self._tracked]
                 self._roots[name] = Changes(functools.partial(self._reach, only_read, into_code=False))
-        generators = {"random": random._inst, "np.random": np.random.mtrand._rand, "tf.random": models.eager_seeds()}
-        # Workers that were seeded apart mustn't all get the chief's.
-        if run.workers.count == 1 or len(set(run.workers.exchange(_checksum_of(generators)))) == 1:
-            self._roots[GLOBAL_GENERATORS] = Changes(functools.partial(self._reach, generators, into_code=False))
+        if self._seeded_alike:
+            self._roots[GLOBAL_GENERATORS] = Changes(functools.partial(self._reach, _generators(), into_code=False))
         self._add_callbacks()
 
     def _add_callbacks(self) -> None:
@@ -168,5 +168,10 @@ def _keys_of_settings(slot: Slot) -> list[Any]:
     return [slot.path[-1], *(slot.value if isinstance(slot.value, dict) else ())]
 
 
-def _checksum_of(generators: dict[str, Any]) -> int | None:
-    return checksum([get_state(each) for each in generators.values() if each is not None])
+def _generators() -> dict[str, Any]:
+    behind: dict[str, Any] = {"random": random.random, "np.random": np.random.random}
+    return {**{name: method.__self__ for name, method in behind.items()}, "tf.random": models.eager_seeds()}
+
+
+def _checksum_of_generators() -> int | None:
+    return checksum([get_state(each) for each in _generators().values() if each is not None])

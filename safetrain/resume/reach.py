@@ -20,7 +20,7 @@ from safetrain._private import graphs, models
 from safetrain.data.digests import checksum
 from safetrain.state.authorship import Authorship
 from safetrain.state.closures import GENERATORS
-from safetrain.state.variables import variables_of
+from safetrain.state.variables import raw, variables_of
 
 Path = tuple[Hashable, ...]
 
@@ -76,6 +76,8 @@ class Reach:
         self._visit((), None, root, is_outer=False, words=())
 
     def _visit(self, path: Path, holder: Any, value: Any, *, is_outer: bool, words: Collection[str]) -> None:
+        if isinstance(value, VARIABLES) and id(raw(value)) in self._tracked:
+            return  # reading one may be a collective
         if (plain := checksum(value) if path else None) is not None:
             self.slots[path] = Slot(path, holder, value, plain, False, is_outer)
             return
