@@ -11,8 +11,7 @@ import select
 import socket
 import sys
 import time
-
-import psutil
+from pathlib import Path
 
 from safetrain.memory.tree import ProcessTree
 from safetrain.runs import child
@@ -40,7 +39,9 @@ def _is_single_threaded() -> bool:
     if (pid := os.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
-    return psutil.Process().num_threads() == 1
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    # pandas loads pyarrow, whose jemalloc has a thread, and fork handlers that make it safe.
+    return len([name for name in names if name != "jemalloc_bg_thd"]) == 1
 
 
 def _fork_on_request(control: socket.socket, parent: int) -> socket.socket:
