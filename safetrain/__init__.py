@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from safetrain.data.sparse import safe_sparse_map
     from safetrain.doctor.diagnose import Diagnosis, diagnose
     from safetrain.memory import MemoryGuard, memory_usage
+    from safetrain.patching.switch import patch
     from safetrain.runs.cleanup import cleanup, run_scope
     from safetrain.runs.isolated import isolated
     from safetrain.state.checkpoints import Checkpoint
@@ -39,6 +40,7 @@ __all__ = [
     "isolated",
     "load_weights",
     "memory_usage",
+    "patch",
     "run_scope",
     "safe_dataset",
     "safe_sparse_map",
@@ -55,6 +57,7 @@ _HOMES = {
     "load_weights": "safetrain.state.loading",
     "MemoryGuard": "safetrain.memory",
     "memory_usage": "safetrain.memory",
+    "patch": "safetrain.patching.switch",
     "cleanup": "safetrain.runs.cleanup",
     "run_scope": "safetrain.runs.cleanup",
     "isolated": "safetrain.runs.isolated",
@@ -78,3 +81,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*__all__, *_SUBMODULES})
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext safetrain`: call `patch()` once Keras is imported."""
+    importlib.import_module("safetrain.patching.notebook").load()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("safetrain.patching.notebook").unload()

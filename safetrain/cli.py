@@ -11,6 +11,7 @@ from safetrain.doctor import command as doctor
 from safetrain.errors import CheckpointError
 from safetrain.memory import format_size, memory_usage
 from safetrain.messages import tell
+from safetrain.patching import command as patching
 from safetrain.runs import command_line
 from safetrain.runs.restarts import Restarts
 from safetrain.runs.supervisor import Supervisor
@@ -32,20 +33,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _add_run(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "run",
-        help="run a script under a memory limit, and restart it when memory stops it",
+        help="run a script under a memory limit; with --patch also faster, and resumable",
         description="Run an unmodified Python script, and kill it and its children before they exhaust the memory.",
-        usage="%(prog)s [--memory-limit SIZE] [--restarts N] script.py [args]",
+        usage="%(prog)s [--memory-limit SIZE] [--restarts N] [--patch] [--checkpoint-dir DIR] "
+        "[--checkpoint-every WHEN] [--report FILE.html] (script.py | -m module) [args]",
     )
     command_line.add_memory_limit(parser, _memory_limit)
     parser.add_argument(
         "--restarts", type=_restarts, default="0", metavar="N", help="start the script again up to N times (default 0)"
     )
+    patching.add_arguments(parser)
     command_line.add_script(parser)
 
     def run(args: argparse.Namespace) -> int:
-        script = command_line.checked_script(parser, args.script)
+        script = command_line.checked_script(parser, args)
         if fault := metal.broken_install():
             tell(str(fault))
+        if patching.is_asked_for(args):
+            return patching.run(parser, args, script)
         return Supervisor([sys.executable, *script], limit=args.memory_limit, restarts=args.restarts).run()
 
     parser.set_defaults(handler=run)

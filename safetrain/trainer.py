@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import keras
 
-from safetrain import activity, arguments, metal
+from safetrain import activity, arguments, costs, metal
 from safetrain._private import keras_methods
 from safetrain.data import nests
 from safetrain.data.buckets import Padder, check_buckets
@@ -27,6 +27,7 @@ from safetrain.loop.predict import as_result, predict
 from safetrain.loop.validation import OwnEvaluate
 from safetrain.memory import MemoryGuard, Size
 from safetrain.messages import warn
+from safetrain.report import Report
 from safetrain.resume.schedule import Schedule
 from safetrain.resume.series import CheckpointOptions, Series
 from safetrain.state.checkpoints import check_objects
@@ -34,7 +35,7 @@ from safetrain.state.snapshots import Snapshot, Snapshots
 from safetrain.state.store import writable_directory
 from safetrain.steps.base import as_floats
 from safetrain.steps.runner import Runner
-from safetrain.steps.runners import Runners
+from safetrain.steps.shelf import Lease
 from safetrain.tracing.options import Options
 from safetrain.tracing.plans import Plan
 
@@ -51,7 +52,7 @@ def _through_the_models_own(ours: Method) -> Method:
             return landing(*args, **kwargs)
         if own_methods.is_due(model, name):
             return trainer._call_own(name, args, kwargs)
-        return ours(trainer, *args, **kwargs)
+        return trainer._call_ours(ours, *args, **kwargs)
 
     return cast(Method, call)
 
@@ -105,7 +106,9 @@ class SafeTrainer:
         options = Options(
             jit, bool(run_eagerly), arguments.count("max_traces", max_traces), lengths, checkpoint_dir is not None
         )
-        self._runners = Runners(model, train_step, eval_step, track, options)
+        self._lease = Lease(model, train_step, eval_step, track, options)
+        self._runners = self._lease.runners
+        self._report: Report | None = None
         self._seed = None if seed is None else arguments.shuffle_seed(seed)
         self._guard = MemoryGuard(memory_limit)
         schedule = Schedule.parse(checkpoint_every)
@@ -130,6 +133,11 @@ class SafeTrainer:
     def plan(self) -> Plan | None:
         """How the training step runs and why; None before the first `fit`."""
         return self._runners.plan
+
+    @property
+    def report(self) -> Report | None:
+        """Where the last call's time went, and its peak memory; None before the first."""
+        return self._report
 
     @property
     def trace_count(self) -> int:
@@ -275,10 +283,18 @@ class SafeTrainer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _call_ours(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with costs.Meter() as meter:
+            try:
+                return method(self, *args, **kwargs)
+            finally:
+                plan = self.plan if method.__name__ == "fit" else None
+                self._report = Report.of(method.__name__, meter, plan.watcher if plan else None)
+
     def _landing(self) -> dict[str, Callable[..., Any]]:
         """Return the methods that take the place of Keras's, while one of the model's own runs."""
         ours = [name for name in keras_methods.NAMES if self._runners.model_behind(name) is not None]
-        return {name: functools.partial(getattr(SafeTrainer, name).__wrapped__, self) for name in ours}
+        return {name: functools.partial(self._call_ours, getattr(SafeTrainer, name).__wrapped__) for name in ours}
 
     def _call_own(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         methods = self._landing()
@@ -294,13 +310,16 @@ class SafeTrainer:
 
     def _fit(self, given: FitArguments) -> keras.callbacks.History:
         with (
-            Series.open(self._checkpoints, self._fits_done + 1, self._last_ending, given.runner.step.workers) as series,
+            self._series(given) as series,
             open_fit(given, self._runners, series, self._guard, self._note_traced) as fit,
         ):
             fit.train()
             self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
             self._last_ending = fit.checkpointer.ending
         return getattr(fit.run.model, "history", None)
+
+    def _series(self, given: FitArguments) -> contextlib.AbstractContextManager[Series]:
+        return Series.open(self._checkpoints, self._fits_done + 1, self._last_ending, given.runner.step.workers)
 
     @contextlib.contextmanager
     def _one_pass(

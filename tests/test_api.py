@@ -27,6 +27,7 @@ SIGNATURES = {
     "Checkpoint.save": "(self, step)",
     "Checkpoint.restore": "(self)",
     "load_weights": "(model, path)",
+    "patch": "(**trainer_options)",
     "cleanup": "()",
     "run_scope": "(fn=None)",
     "isolated": "(fn=None, *, memory_limit=None, timeout=None, restarts=0)",

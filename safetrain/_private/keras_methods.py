@@ -43,17 +43,25 @@ def diverted(route: Route) -> Iterator[None]:
         yield
 
 
+@functools.cache
+@needed
+def own(name: str) -> Callable[..., Any]:
+    """Return a copy of Keras's function, which no diversion touches. It is first asked for before any is made."""
+    function = _innermost(name)
+    return types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+
+
 @needed
 def _install(route: Route) -> Callable[[], None]:
     with contextlib.ExitStack() as undo:
         for name in NAMES:
             function = _innermost(name)
-            own = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+            of_keras = own(name)
             vars(function)["__signature__"] = inspect.signature(function)
             undo.callback(vars(function).pop, "__signature__")
             # In this order, another thread never calls the new code without its default.
             undo.callback(setattr, function, "__kwdefaults__", None)
-            function.__kwdefaults__ = {"safetrain": functools.partial(_dispatch, route, name, own)}
+            function.__kwdefaults__ = {"safetrain": functools.partial(_dispatch, route, name, of_keras)}
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = _forward.__code__
         return undo.pop_all().close
@@ -63,8 +71,8 @@ def _forward(self: Any, /, *args: Any, safetrain: Any, **kwargs: Any) -> Any:
     return safetrain(self, args, kwargs)
 
 
-def _dispatch(route: Route, name: str, own: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    return (route(model, name) or functools.partial(own, model))(*args, **kwargs)
+def _dispatch(route: Route, name: str, of_keras: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    return (route(model, name) or functools.partial(of_keras, model))(*args, **kwargs)
 
 
 @functools.cache

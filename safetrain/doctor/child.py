@@ -3,6 +3,7 @@
 import _thread
 import builtins
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -37,7 +38,8 @@ class _Enough(BaseException):
 class Doctor:
     """The runner of one script, which examines it meanwhile and writes the report."""
 
-    def __init__(self, script: str, report: Path, seconds: float, limit: int | None) -> None:
+    def __init__(self, script: str, report: Path, seconds: float, limit: int | None, *, is_module: bool) -> None:
+        self._is_module = is_module
         self._script, self._report, self._seconds, self._limit = script, report, seconds, limit
         self._examination = Examination(seconds)
         self._guard = MemoryGuard()
@@ -53,7 +55,7 @@ class Doctor:
         self._look(0, None)
         threading.Thread(target=self._keep_looking, name="safetrain-doctor", daemon=True).start()
         try:
-            _execute(self._script)
+            _execute(self._script, is_module=self._is_module)
         except BaseException as raised:
             self._unwinding = True
             self._busy.acquire()
@@ -143,12 +145,18 @@ class Doctor:
         draft.replace(self._report)
 
 
-def _execute(script: str) -> None:
-    """Run a file as `python script` would, and wait for its threads. Unlike runpy, leave its globals in place."""
-    path = os.path.abspath(script)
-    sys.path[0] = os.path.dirname(os.path.realpath(path))
+def _execute(script: str, *, is_module: bool) -> None:
+    """Run a script as `python` would, and wait for its threads. Unlike runpy, leave its globals in place."""
+    spec = importlib.util.find_spec(script) if is_module else None
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{script}.__main__")
+    path = str(spec.origin) if spec else os.path.abspath(script)
+    if spec:
+        sys.argv[0] = path
+    else:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(__file__=path, __builtins__=builtins)
+    vars(main).update(__file__=path, __builtins__=builtins, __spec__=spec, __package__=spec and spec.parent)
     exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
     for thread in threading.enumerate():
         # Python itself dismisses the idle workers of a pool, but only as it exits.
@@ -172,10 +180,11 @@ def _describe(raised: BaseException) -> tuple[str, str]:
 
 
 def main() -> None:
-    options, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
+    options, is_module = json.loads(sys.argv[1]), sys.argv[2] == "-m"
+    sys.argv = sys.argv[2 + is_module :]
     if options["keep_stdout_clean"]:
         os.dup2(2, 1)
-    Doctor(sys.argv[0], Path(options["report"]), options["seconds"], options["limit"]).run()
+    Doctor(sys.argv[0], Path(options["report"]), options["seconds"], options["limit"], is_module=is_module).run()
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "doctor",
         help="watch a script, and name the cause, the line and the fix of its leak",
         description="Run an unmodified script for a while, and say whether it leaks memory, why, and on which line.",
-        usage="%(prog)s [--seconds N] [--memory-limit SIZE] [--json] [--report FILE.html] script.py [args]",
+        usage="%(prog)s [--seconds N] [--memory-limit SIZE] [--json] [--report FILE.html] "
+        "(script.py | -m module) [args]",
         epilog="Exit code: 0 no leak, 1 a leak, 2 the script or the command failed, 3 can't tell.",
     )
     parser.add_argument(
@@ -38,12 +39,14 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     command_line.add_memory_limit(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, and send the script's output to stderr")
-    parser.add_argument("--report", type=_page_path, metavar="FILE.html", help="also write a page with charts")
+    parser.add_argument(
+        "--report", type=command_line.page_path, metavar="FILE.html", help="also write a page with charts"
+    )
     command_line.add_script(parser)
 
     def doctor(args: argparse.Namespace) -> int:
-        script = command_line.checked_script(parser, args.script)
-        if not os.path.isfile(script[0]):
+        script = command_line.checked_script(parser, args)
+        if script[0] != "-m" and not os.path.isfile(script[0]):
             parser.error(f"{script[0]!r} is not a file, and the doctor reads the script's lines. Name a .py file.")
         report = examine(script, seconds=args.seconds, limit=args.memory_limit, keep_stdout_clean=args.json)
         print(report.to_json() if args.json else _printable(f"\n{report.to_text()}"))
@@ -67,7 +70,9 @@ def examine(script: Sequence[str], *, seconds: float, limit: int | None, keep_st
         if path.exists():
             report = Report.from_json(path.read_text())
         else:
-            report = Report(script[0], Diagnosis(None, note="The script never started.", round="second"))
+            report = Report(
+                script[script[0] == "-m"], Diagnosis(None, note="The script never started.", round="second")
+            )
     return report if report.ending != "running" else dataclasses.replace(report, **_sudden_ending(code))
 
 
@@ -96,12 +101,3 @@ def _seconds(text: str) -> float:
         if 0 < (seconds := float(text)) < math.inf:
             return seconds
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds.")
-
-
-def _page_path(text: str) -> Path:
-    path = Path(text).absolute()
-    if path.suffix == ".py":
-        raise argparse.ArgumentTypeError(f"{text!r} looks like the script. Name the page first: --report leak.html")
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"can't write {text!r}. Name a file in a folder that exists.")
-    return path

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import time
 
 from safetrain._private import counters
 from safetrain.leaks import retracing
@@ -54,7 +55,7 @@ class Baseline:
 
     def __init__(self) -> None:
         self._counts = read_counts()
-        self._slack = _slack()
+        self._slack = _RecentSlack.read()
         self._seeds = counters.seed_source()
         self._seeds_then = copy.copy(self._seeds)
 
@@ -111,6 +112,19 @@ def _many_seeded_draws(then: random.Random | None) -> bool:
         return False
     upcoming = counters.next_op_seed(now)
     return all(counters.next_op_seed(then) != upcoming for _ in range(_MANY_DRAWS))
+
+
+class _RecentSlack:
+    """The last reading of `_slack`. One takes 10 ms on a fragmented heap, so short calls share it."""
+
+    _value, _good_until = 0, 0.0
+
+    @classmethod
+    def read(cls) -> int:
+        if (started := time.monotonic()) >= cls._good_until:
+            cls._value = _slack()
+            cls._good_until = started + 100 * (time.monotonic() - started)
+        return cls._value
 
 
 def _slack() -> int:

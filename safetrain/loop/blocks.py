@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from safetrain import costs
 from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
 from safetrain.data.layout import STACK_BATCHES
@@ -46,7 +47,9 @@ def run_blocks(
     stopping = stopped()  # as in Keras, a stop that was asked for before the epoch still lets one execution run
     while True:
         to_hook = stride - feed.step % stride if watched or stopping else STACK_BATCHES
-        chunk = feed.take(min(runner.pace, to_hook, bound() or to_hook), singly=watched and stride == 1, agree=agree)
+        most = min(runner.pace, to_hook, bound() or to_hook)
+        with costs.part("input"):
+            chunk = feed.take(most, singly=watched and stride == 1, agree=agree)
         if chunk is None:
             break
         if (first := feed.step - chunk.steps) % stride == 0:
@@ -71,8 +74,9 @@ def run_blocks(
 
 
 def first_layouts(feed: Feed, name: str) -> list[Any]:
-    if layouts := feed.layouts():
-        return layouts
+    with costs.part("input"):
+        if layouts := feed.layouts():
+            return layouts
     raise ValueError(
         f"`{name}` is empty: it gave no batches. A generator may be used up, or "
         "batch(drop_remainder=True) may have dropped the only batch."

@@ -15,7 +15,7 @@ from keras.callbacks import (
     TensorBoard,
 )
 
-from safetrain import arguments
+from safetrain import arguments, costs
 from safetrain._private import models
 from safetrain.distribute.workers import Workers
 from safetrain.loop.progress import ProgressBar
@@ -40,6 +40,20 @@ _WRITERS = (ModelCheckpoint, _ORBAX, TensorBoard, CSVLogger, RemoteMonitor, Prog
 _BARS = (ProgressBar, ProgbarLogger)
 
 
+class _TimedCallbacks(CallbackList):
+    """A list whose hooks count towards the report's "callbacks". `BatchHooks` times those for a batch."""
+
+    _timed = costs.timed("callbacks")
+    on_train_begin = _timed(CallbackList.on_train_begin)
+    on_train_end = _timed(CallbackList.on_train_end)
+    on_epoch_begin = _timed(CallbackList.on_epoch_begin)
+    on_epoch_end = _timed(CallbackList.on_epoch_end)
+    on_test_begin = _timed(CallbackList.on_test_begin)
+    on_test_end = _timed(CallbackList.on_test_end)
+    on_predict_begin = _timed(CallbackList.on_predict_begin)
+    on_predict_end = _timed(CallbackList.on_predict_end)
+
+
 def callback_list(
     callbacks: Any, model: Any, workers: Workers, *, history: bool = False, verbose: Any, **params: Any
 ) -> CallbackList:
@@ -62,7 +76,7 @@ def callback_list(
         listed.append(keras.callbacks.History())
     if show and not any(isinstance(callback, ProgbarLogger) for callback in listed):
         listed.append(ProgressBar(show))
-    return CallbackList(listed, model=model, verbose=verbose, **params)
+    return _TimedCallbacks(listed, model=model, verbose=verbose, **params)
 
 
 class BatchHooks:
@@ -88,16 +102,20 @@ class BatchHooks:
 
     def begin(self, step: int) -> None:
         logs: dict[str, Any] = {}
-        for callback in self.watchers:
-            getattr(callback, self._begin)(step, logs=logs)
+        self._call(self._begin, step, logs)
 
     def end(self, step: int, logs: dict[str, Any]) -> None:
-        for callback in self.watchers:
-            getattr(callback, self._end)(step, logs=logs)
+        self._call(self._end, step, logs)
 
     def show(self, step: int, logs: dict[str, Any]) -> None:
         for bar in self._bars:
             getattr(bar, self._end)(step, logs=logs)
+
+    def _call(self, hook: str, step: int, logs: dict[str, Any]) -> None:
+        if self.watchers:
+            with costs.part("callbacks"):
+                for callback in self.watchers:
+                    getattr(callback, hook)(step, logs=logs)
 
 
 def _definer(callback: Any, name: str) -> Any:

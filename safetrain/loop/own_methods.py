@@ -29,6 +29,7 @@ class Landing:
 
 
 _landing: contextvars.ContextVar[Landing | None] = contextvars.ContextVar("landing", default=None)
+_defaults: list[keras_methods.Route] = []
 
 
 def is_due(model: Any, name: str) -> bool:
@@ -39,7 +40,8 @@ def is_due(model: Any, name: str) -> bool:
 def awaited(model: Any, name: str) -> Callable[..., Any] | None:
     """Return where this method is to land, if a trainer has called it. It may reach a trainer in place of Keras."""
     landing = _landing.get()
-    return _route(model, name) if landing and landing.called == name else None
+    is_awaited = landing and landing.model is model and landing.called == name
+    return _route(model, name) if is_awaited else None
 
 
 def call(model: Any, name: str, methods: Methods, /, *args: Any, **kwargs: Any) -> tuple[Any, set[str]]:
@@ -57,14 +59,25 @@ def takes_any_keyword(method: Callable[..., Any]) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(method).parameters.values())
 
 
+@contextlib.contextmanager
+def by_default(route: keras_methods.Route) -> Iterator[None]:
+    """For the length of the block, ask `route` about every call that no trainer is waiting for."""
+    with keras_methods.diverted(_route):
+        _defaults.append(route)
+        try:
+            yield
+        finally:
+            _defaults.remove(route)
+
+
 def _route(model: Any, name: str) -> Callable[..., Any] | None:
     landing = _landing.get()
     if landing is None or landing.model is not model or name not in landing.methods:
-        return None
+        return next((route(model, name) for route in _defaults[-1:]), None)
 
     def land(*args: Any, **kwargs: Any) -> Any:
         landing.reached.add(name)
-        with _landing_on(None):  # a callback that calls the model gets Keras's method, as in any other fit
+        with _landing_on(None):  # a callback that calls the model gets what it would in any other fit
             return landing.methods[name](*args, **kwargs)
 
     return land

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+from safetrain import costs
 from safetrain._private import caches, models
 from safetrain.data.batches import blank_chunk
 from safetrain.data.datasets import DatasetSource
@@ -203,6 +204,7 @@ class ResumedStart(Start):
         is_read_on = identity.is_underway and not is_finished
         self._checkpointer.warn(exactness.on_resuming(run, self._checkpoint.state, present, is_underway=is_read_on))
 
+    @costs.timed("input")
     def _resume_data(self, at: Position) -> None:
         feeds = self._run.feeds
         states = self._checkpoint.state.get("data", [{}] * len(feeds))
@@ -214,6 +216,7 @@ class ResumedStart(Start):
             self._run.feed.begin_epoch(at.step)
         self._alterations.restore(self._checkpoint.state)  # a PyDataset's epoch hooks have just run again
 
+    @costs.timed("saving")
     def _restore(self) -> None:
         run, state = self._run, self._checkpoint.state
         missing = self._alterations.restore(state)

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras.callbacks import CallbackList
 
+from safetrain import costs
 from safetrain._private.keras_methods import CACHED_VALIDATION
 from safetrain.data import nests
 from safetrain.data.feed import Feed
@@ -72,6 +73,7 @@ class Validation:
         if self.override is None:  # which may have to preprocess the data first
             self._trace(len(self.frequency) if isinstance(self.frequency, list) else len(epochs) // self.frequency)
 
+    @costs.timed("validation")
     def run(self, model: Any, callbacks: CallbackList, train: Step, must_stop: Callable[[], bool]) -> Logs | None:
         """Return the logs; or None if the fit must stop, with the variables as they were before validation."""
         if self.override:

@@ -17,14 +17,19 @@ class Growth:
         self._readings: list[tuple[float, int]] = []
         self._spacing = 0.02
         self.latest = (0.0, 0)
+        self.peak = 0
 
     def add(self, seconds: float, used: int) -> None:
-        self.latest = (seconds, used)
+        self.latest, self.peak = (seconds, used), max(self.peak, used)
         if not self._readings or seconds - self._readings[-1][0] >= self._spacing:
             self._readings.append(self.latest)
         if len(self._readings) > _MAX_READINGS:
             self._readings = self._readings[::2]
             self._spacing = (seconds - self._readings[0][0]) / len(self._readings)
+
+    @property
+    def readings(self) -> list[tuple[float, int]]:
+        return [*self._readings, self.latest] if self._readings else []
 
     def describe(self) -> str:
         """Return a sentence on the later half of the run, which leaves out its warm-up."""

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from safetrain import costs
 from safetrain.data.digests import checksum
 from safetrain.data.py_datasets import PyDatasetSource
+from safetrain.errors import CheckpointError
 from safetrain.memory import report_progress, request_restart
 from safetrain.messages import tell
 from safetrain.resume import callback_state, exactness, start_weights
@@ -22,6 +24,7 @@ from safetrain.state import checkpoints
 class Checkpointer:
     """The writer of one fit's checkpoints. Without a directory it writes only in an emergency."""
 
+    @costs.timed("saving")
     def __init__(self, series: Series, run: Run) -> None:
         self.series, self._run = series, run
         self.identity = Identity(run, series)
@@ -88,6 +91,7 @@ class Checkpointer:
         finally:
             self._held = None
 
+    @costs.timed("saving")
     def save(self, at: Position) -> Path:
         """Have the chief write a checkpoint, and return once it has."""
         path, run = None, self._run
@@ -109,6 +113,7 @@ class Checkpointer:
         if self.series.store:
             self.ending = f"{at.steps} steps, {checksum(start_weights.checksums(self._run.runners.tracked()))}"
 
+    @costs.timed("saving")
     def _outside_variables(self) -> dict[str, Any]:
         run = self._run
         assert self._alterations is not None
@@ -139,6 +144,8 @@ class Checkpointer:
             "plans": [runner.planner.decision.to_stored() for runner in run.active],
             "callbacks": callback_state.collect(run.callbacks.callbacks),
         }
+        if not (self.series.store or self.series.options.saves_in_an_emergency):
+            raise CheckpointError("This short fit isn't saved.")
         store = self.series.store or self.series.emergency_store()
         path = checkpoints.save(store, run.runners.tracked(for_checkpoint=True), state, alone=self._replaces)
         self._replaces = False

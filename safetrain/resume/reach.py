@@ -200,8 +200,8 @@ def _attributes(value: Any) -> dict[Any, Any]:
 
 def _is_setting(name: str, value: Any) -> bool:
     """Of a layer's attributes, leave out those that `compile` and tracing set."""
-    is_kerass = name in ("loss", "optimizer") or name.endswith("_function")
-    return not (is_kerass or isinstance(value, (*_OWNERS, *VARIABLES)) or tf.is_symbolic_tensor(value))
+    is_set_by_keras = name in ("loss", "optimizer") or name.endswith("_function")
+    return not (is_set_by_keras or isinstance(value, (*_OWNERS, *VARIABLES)) or tf.is_symbolic_tensor(value))
 
 
 def _generators_in(value: Any, depth: int) -> Iterator[tuple[Any, Any]]:

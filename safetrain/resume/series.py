@@ -21,6 +21,7 @@ class CheckpointOptions:
     directory: Path | None
     schedule: Schedule
     resume: bool
+    saves_in_an_emergency: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """The arguments that `safetrain run` and `safetrain doctor` share."""
 
 import argparse
+import importlib.util
 import os
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 
 from safetrain.memory.sizes import parse_limit
 
@@ -24,13 +27,42 @@ def add_memory_limit(parser: argparse.ArgumentParser, parse: Callable[[str], int
 
 
 def add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     # One REMAINDER, since argparse would drop a "--" that follows a positional of its own.
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args]", help="passed on unchanged")
 
 
-def checked_script(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
-    """Return the script and its arguments, or exit. As for `python`, it may be a folder, a zip file or a pipe."""
-    script = words[1:] if words[:1] == ["--"] else words
+def page_path(text: str) -> Path:
+    path = Path(text).absolute()
+    if path.suffix == ".py":
+        raise argparse.ArgumentTypeError(f"{text!r} looks like the script. Name the page first: --report page.html")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"can't write {text!r}. Name a file in a folder that exists.")
+    return path
+
+
+def find_module(name: str) -> ModuleSpec | None:
+    """Return what `python -m name` would run, without importing the packages on the way."""
+    top, *inner = name.split(".")
+    spec = top and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top))
+    for part in [*inner, "__main__"]:
+        if spec and (folders := spec.submodule_search_locations) is not None:
+            spec = PathFinder.find_spec(part, list(folders))
+        elif part != "__main__":
+            return None
+    return spec or None
+
+
+def checked_script(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[str]:
+    """Return what follows `python` on its command line, or exit. A script may be a folder, a zip file or a pipe."""
+    if args.module is not None:
+        words = [*args.module, *args.script]
+        if not words:
+            parser.error("name the module to run")
+        if find_module(words[0]) is None:
+            parser.error(f"there is no module {words[0]!r} to run in {os.getcwd()}, and none is installed.")
+        return ["-m", *words]
+    script = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not script:
         parser.error("name the script to run")
     if not os.path.exists(script[0]):

@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
+from safetrain.memory.growth import Growth
 from safetrain.memory.room import oom_kills
 from safetrain.memory.supervision import Supervision, take_notes
 from safetrain.memory.tree import ProcessTree
@@ -38,7 +39,17 @@ class Supervisor:
     Without `restarts` it runs the command once, and leaves any advice to its caller.
     """
 
-    def __init__(self, command: Sequence[str], *, limit: int | None, restarts: Restarts | None) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        limit: int | None,
+        restarts: Restarts | None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.attempts: list[Growth] = []
+        """The readings of each attempt's memory."""
+        self._environment = dict(environment or {})
         self._command = command
         self._limit = limit
         self._restarts = restarts
@@ -70,13 +81,14 @@ class Supervisor:
         oom_kills_before = oom_kills()
         self._child = child = subprocess.Popen(
             self._command,
-            env=os.environ | supervision.environment(),
+            env=os.environ | self._environment | supervision.environment(),
             close_fds=False,  # `3>log` and `<(...)` in a shell are streams too
             preexec_fn=_end_with_parent(),
         )
         if self._stop_signal is not None:  # it came while there was no child to pass it to
             child.send_signal(self._stop_signal)
         monitor = TreeMonitor(ProcessTree(child.pid), self._limit)
+        self.attempts.append(monitor.growth)
         while child.poll() is None:
             if breach := monitor.breach():
                 monitor.tree.kill()

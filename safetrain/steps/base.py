@@ -66,13 +66,6 @@ class Step(abc.ABC):
     def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
         """Return a value that changes whenever a kept trace would go stale. To be `thorough` may take a while."""
 
-    def values_read(self) -> dict[str, Any]:
-        """Return the numbers, text and None that the user's code read in the latest trace, by the names in that code.
-
-        A Keras model's step records them only if the run is resumable, and an eager step never does.
-        """
-        return self._reads.values
-
     @abc.abstractmethod
     def metrics(self) -> Sequence[keras.Metric]:
         """Return the metrics that each pass resets."""
@@ -90,6 +83,9 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def finalize(self) -> None:
         """End a fit: have each optimizer that averages the weights write its averages to them."""
+
+    def begin_anew(self) -> None:  # noqa: B027
+        """Called when another trainer takes this step over."""
 
     def check_ready(self, method: str) -> None:  # noqa: B027
         """Raise ValueError if `method` can't use this step yet."""

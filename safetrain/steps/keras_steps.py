@@ -1,6 +1,7 @@
 """A Keras model's `train_step`, `test_step` or `predict_step` as a step."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,10 @@ from safetrain.tracing.inlining import traced_method
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.trace import Trace
+from safetrain.tracing.watching import Reads
+
+_SET_BY_CALLS = {"history", "stop_training", "stop_evaluating", "stop_predicting"}
+_SET_BY_CALLS |= {"train_function", "test_function", "predict_function"}
 
 
 class KerasStep(Step):
@@ -30,6 +35,8 @@ class KerasStep(Step):
         self._function: Any = None
         self._layer_state: Any = None
         self._adapted: list[Any] = []
+        self._as_traced: tuple[ClosureScan, list[Any]] | None = None
+        self._is_in_doubt, self._generation = False, 0
 
     @property
     def model(self) -> keras.Model:
@@ -43,12 +50,20 @@ class KerasStep(Step):
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         roots = {"model": self._model, "step": getattr(self._model, self.name)}
-        make = functools.partial(self._make_trace, ClosureScan(roots), layout, jit)
-        return self._reads.look(roots, make) if self.options.resumable else make()
+        scan = ClosureScan(roots)
+        if not self.options.handed_on:
+            return self._make_trace(scan, layout, jit, ())
+        trace = self._reads.trace(roots, scan, functools.partial(self._make_trace, scan, layout, jit))
+        self._reads.keep(scan := ClosureScan(roots))
+        self._as_traced = self._as_traced or (scan, self._settings())
+        return trace
 
-    def _make_trace(self, scan: ClosureScan, layout: Layout, jit: Jit) -> Trace:
+    def begin_anew(self) -> None:
+        self._is_in_doubt = True
+
+    def _make_trace(self, scan: ClosureScan, layout: Layout, jit: Jit, inlined: Sequence[Any]) -> Trace:
         own = traced_method(self._model, self.name)
-        with shadowed(scan, jit, distributed=self.replicas is not None, own_function=own):
+        with shadowed(scan, jit, distributed=self.replicas is not None, own_function=own, also=inlined):
             made = self.replicas and self.replicas.variables_made
             trace = Trace(self, layout, jit, resumable=self.options.resumable)
             # As tf.function does, leave out whatever ran only to build the model.
@@ -76,8 +91,23 @@ class KerasStep(Step):
             adapted = [value for layer in layers for value in keras_settings.adapted(layer).values()]
             self._layer_state = trainable, list(map(id, adapted))
             self._function, self._adapted = function, adapted  # holding them keeps their ids theirs
-        own_step = vars(model).get(self.name)
-        return function, models.compilation(model), getattr(model, "optimizer", None), self._layer_state, own_step
+        if self._is_in_doubt and self._has_changed():
+            self._as_traced, self._reads, self._generation = None, Reads(), self._generation + 1
+        self._is_in_doubt = False
+        compiled = models.compilation(model), getattr(model, "optimizer", None)
+        return function, compiled, self._layer_state, vars(model).get(self.name), self._generation
+
+    def _has_changed(self) -> bool:
+        """A new trainer would have traced anew, so it takes a trace over only if all that it read is unchanged."""
+        if self._as_traced is None:
+            return False
+        (scan, then), now = self._as_traced, self._settings()
+        is_same = len(now) == len(then) and all(map(operator.is_, now, then))
+        return not is_same or scan.changed() or self._reads.change(thorough=True) is not None
+
+    def _settings(self) -> list[Any]:
+        attributes = (vars(layer).items() for layer in models.all_layers(self._model))
+        return [value for items in attributes for name, value in items if name[0] != "_" and name not in _SET_BY_CALLS]
 
     def _keras_function(self) -> Any:
         """Return `model.train_function` or its kin. It is never called: a program replaces it to ask for a new trace.

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from safetrain import costs
 from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
@@ -83,6 +84,7 @@ class Runner:
         trace = self._trace(chunk.layout)
         self._note_built_layers(traced)
         self.planner.forget_trips()
+        costs.count_steps(1)
         return next(self._run_traced(trace, chunk, self.planner.jit.forced))[0]
 
     def begin_pass(self, watcher: str | None) -> None:
@@ -153,6 +155,7 @@ class Runner:
     def outputs(self, chunk: Chunk) -> Iterator[tuple[Any, int | None]]:
         """Run the chunk's steps. Yield outputs, each with the number of steps stacked in it, if they are."""
         started = time.perf_counter()
+        costs.count_steps(chunk.steps)
         if self.eager_reason:
             tree, fill = chunk.layout.tree, chunk.layout.fill
             for index in range(chunk.start, chunk.stop):
@@ -196,7 +199,7 @@ class Runner:
         return self.traces.get(layout, self._make_trace, self.step.leaf_names)
 
     def _make_trace(self, layout: Layout) -> Trace:
-        with self._around_tracing():
+        with costs.part("tracing"), self._around_tracing():
             return self.step.trace(layout, self.planner.jit)
 
     def _run_traced(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
@@ -222,7 +225,7 @@ class Runner:
             return chunk, trace(chunk.tensors)
         detour = self.planner.decision.detour if xla else 0
         block, _ = chunk.split(min(program.most_steps, detour or chunk.steps))
-        outputs = program(block)
+        outputs = _call(program, block)
         assert not isinstance(outputs, Undone)  # the graph has no guards
         return block, outputs
 
@@ -238,7 +241,7 @@ class Runner:
                 return None
             block, _ = chunk.split(min(steps, program.most_steps))
             untried = not program.has_run and not self.planner.jit.forced
-            outputs = self._first_call(trace, program, block) if untried else program(block)
+            outputs = self._first_call(trace, program, block) if untried else _call(program, block)
             if not isinstance(outputs, Undone):
                 self._just_tripped = False
                 return None if outputs is None else (block, outputs)
@@ -250,11 +253,18 @@ class Runner:
     def _first_call(self, trace: Trace, program: Program, block: Chunk) -> list[Any] | Undone | None:
         """Call a program that XLA has yet to compile. If that fails, nothing has run, so nothing has changed."""
         with contextlib.suppress(*_COMPILE_ERRORS):
-            return program(block)
+            return _call(program, block)
         # Some gradients of loops compile only when traced for XLA, a form that is slower on the plain graph.
         program = self._programs.compile_from(self.step.trace(trace.layout, Jit.ON), trace, block)
         try:
-            return program(block)
+            return _call(program, block)
         except _COMPILE_ERRORS as error:
             self.planner.give_up(f"XLA couldn't compile the step ({type(error).__name__})")
             return None
+
+
+def _call(program: Program, block: Chunk) -> list[Any] | Undone:
+    if program.has_run:
+        return program(block)
+    with costs.part("tracing"):  # the first call optimizes or compiles the graph
+        return program(block)

@@ -16,6 +16,7 @@ from safetrain.steps.function_steps import FunctionStep
 from safetrain.steps.keras_steps import KerasStep
 from safetrain.steps.runner import Runner
 from safetrain.tracing.options import Options
+from safetrain.tracing.planner import Decision
 from safetrain.tracing.plans import Plan
 from safetrain.tracing.trace import collect_dropped_traces
 
@@ -90,6 +91,12 @@ class Runners:
             captured=captured,
             scratch=self._test.step.metrics() if self._test else [],
         )
+
+    def begin_anew(self) -> None:
+        """Look as a new trainer's would, with no plan and no count of traces, but keep the traces."""
+        for runner in filter(None, (self._train, self._test, self._predict)):
+            runner.step.begin_anew()
+            runner.planner.decision, runner.traces.count = Decision(), 0
 
     def close(self) -> None:
         for runner in (self._train, self._test, self._predict):

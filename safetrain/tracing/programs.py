@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from safetrain import costs
 from safetrain._private import graphs
 from safetrain.data.buffers import padded
 from safetrain.data.chunks import Chunk
@@ -35,6 +36,7 @@ class Program:
     If its guards trip, a block is undone and has no outputs. Whether a step trips never depends on its block.
     """
 
+    @costs.timed("tracing")
     def __init__(
         self, trace: Trace, layout: Layout, *, stacked: bool, xla: bool, guards: Guards, collect: bool = False
     ) -> None:

@@ -1,12 +1,11 @@
 """Watches all that a step's Python read while it was traced: when any of it changes, the trace is stale."""
 
-import collections
 import contextlib
 import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -28,8 +27,6 @@ class Reads:
     """What the traces of one step have read, for one state of its surroundings."""
 
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        """The numbers, text and None that the latest trace read, by the names in the code."""
         self._kept: dict[Place, Watch] = {}
         self._latest: dict[Place, Watch] = {}
         self._written: set[Place] = set()
@@ -46,12 +43,6 @@ class Reads:
     def listening(self) -> contextlib.AbstractContextManager[None]:
         """Wrap the call of the user's function, on whichever thread makes it."""
         return self._recorder.listening() if self._recorder else contextlib.nullcontext()
-
-    def look(self, roots: Mapping[str, Any], make: Callable[[], Trace]) -> Trace:
-        """Return `make()`, and note the `values` that it read. Nothing is watched."""
-        trace, walk = self._record(roots, make)
-        self.values = _plain_values(walk.watches.values())
-        return trace
 
     def trace(self, roots: Mapping[str, Any], scan: ClosureScan, make: Callable[[Sequence[Any]], Trace]) -> Trace:
         """Return `make(more_functions_to_inline)`, and learn what it read, for `keep`.
@@ -75,7 +66,6 @@ class Reads:
 
     def keep(self, scan: ClosureScan) -> None:
         """Start to watch what the last trace read, apart from what `scan` watches."""
-        self.values = _plain_values(watch for place, watch in self._latest.items() if place not in self._written)
         merged = {**self._latest, **{place: watch for place, watch in self._kept.items() if watch.holder() is not None}}
         self._kept = {place: merged[place] for place in merged if not (place in self._written or place in scan.places)}
         self._latest = {}
@@ -90,16 +80,6 @@ class Reads:
         walk = _Walk(authorship, trace)
         walk.run(roots, recorder.finish(), recorder.copied_names)
         return trace, walk
-
-
-def _plain_values(watches: Iterable[Watch]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    repeats: collections.Counter[str] = collections.Counter()
-    for watch in watches:
-        for name, value in watch.plain_values().items():
-            repeats[name] += 1  # two functions may each have their own `rate`
-            found[name if repeats[name] == 1 else f"{name} ({repeats[name]})"] = value
-    return found
 
 
 class _Recorder(Recorder):

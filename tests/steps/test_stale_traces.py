@@ -16,8 +16,6 @@ from safetrain import RetraceError, SafeTrainer
 from safetrain._private import graphs
 from safetrain.errors import SafeTrainWarning
 from safetrain.state.closures import ClosureScan
-from safetrain.steps.function_steps import FunctionStep
-from safetrain.steps.keras_steps import KerasStep
 from safetrain.tracing.watching import Reads
 from tests.reads import programs
 
@@ -280,26 +278,6 @@ def test_a_layer_that_was_adapted_again_is_seen(kind):
         np.testing.assert_allclose(trainer.predict(batch, verbose=0), model(batch), rtol=1e-5)
         np.testing.assert_allclose(step(batch), model(batch), rtol=1e-5)
     assert not np.array_equal(model(batch), before)
-
-
-def test_a_step_tells_the_plain_values_that_it_read(monkeypatch):
-    class Config:
-        power, terms, unread = 2, [0.5, 0.25], 7
-
-    def loss(y, predicted):
-        return sum(Config.terms) * keras.ops.mean((y - predicted) ** Config.power)
-
-    steps = []
-    for kind in (KerasStep, FunctionStep):
-        monkeypatch.setattr(kind, "finalize", lambda step: steps.append(step))
-    model = Annealed()
-    model.compile("sgd", loss)
-    SafeTrainer(model, checkpoint_dir="own").fit(X, Y, **QUIET)
-    SafeTrainer(train_step=lambda x, y: loss(y, model(x))).fit(X, Y, **QUIET)
-    expected = {"model.beta": 1.0, "Config.power": 2, "Config.terms[0]": 0.5, "Config.terms[1]": 0.25}
-    assert len(steps) == 2
-    for step in steps:
-        assert {name: value for name, value in step.values_read().items() if "trainable" not in name} == expected
 
 
 class Lazy(tf.Module):

@@ -1,7 +1,6 @@
 """Watches: each remembers one value, and can tell quickly whether it is still the same."""
 
 import abc
-import itertools
 import operator
 import weakref
 import zlib
@@ -18,7 +17,6 @@ Place = tuple[int, Any, bool]
 # Up to this size an array is compared with a copy, which takes about 0.1 ms a MiB.
 COPIED_BYTES = 16 << 20
 _PIECE_BYTES = 256 << 10
-_MOST_NAMED_ITEMS = 256
 
 
 class Watch(abc.ABC):
@@ -33,10 +31,6 @@ class Watch(abc.ABC):
     def differs_anywhere(self) -> bool:
         """The same, for when there is time to look at all of a huge array."""
         return self.differs()
-
-    def plain_values(self) -> dict[str, Any]:
-        """Return the numbers, text and None that it remembers, by name."""
-        return {}
 
     def describe(self) -> str:
         return f"`{self.name}`, which it reads from outside, keeps changing"
@@ -54,13 +48,6 @@ class ValueWatch(Watch):
         if then is None and isinstance(self._then, weakref.ref):
             return True
         return now is not then and not same(now, then)
-
-    def plain_values(self) -> dict[str, Any]:
-        if isinstance(self._then, weakref.ref):
-            return {}
-        then = self._then()
-        is_plain = all(isinstance(each, PLAIN) for each in (then if type(then) is tuple else [then]))
-        return {self.name: then} if is_plain else {}
 
     def describe(self) -> str:
         now = self._lookup(self.holder(), self._key)
@@ -94,10 +81,6 @@ class NumbersWatch(Watch):
             return (holder := self.holder()) is not None and self._base.__ne__(self._then, holder)
         except Exception:  # it now holds an array or a tensor, which has no truth value
             return True
-
-    def plain_values(self) -> dict[str, Any]:
-        items = self._then.items() if self._base is dict else enumerate(self._then)
-        return {f"{self.name}[{key!r}]": value for key, value in itertools.islice(items, _MOST_NAMED_ITEMS)}
 
 
 class ArrayWatch(Watch):

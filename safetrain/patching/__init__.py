@@ -1,0 +1,1 @@
+"""Keras's own methods, sent to safetrain in a program that nobody edits."""

@@ -1,0 +1,90 @@
+"""`safetrain run --patch`, and the options that imply it."""
+
+import argparse
+import json
+import secrets
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetrain.errors import CheckpointError
+from safetrain.messages import tell
+from safetrain.patching import child, page
+from safetrain.resume.schedule import Schedule
+from safetrain.runs import command_line
+from safetrain.runs.supervisor import Supervisor
+
+SEED_FORMAT = 1
+_SEED_FILE = "safetrain-seed.json"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("patching", "Each of the last three implies --patch.")
+    group.add_argument("--patch", action="store_true", help="run Keras's fit, evaluate and predict through safetrain")
+    group.add_argument("--checkpoint-dir", metavar="DIR", help="save every fit here, and resume from here")
+    group.add_argument(
+        "--checkpoint-every", type=_when, metavar="WHEN", help='"epoch" (the default), a number of steps, or "10min"'
+    )
+    group.add_argument(
+        "--report", type=command_line.page_path, metavar="FILE.html", help="write where the time and the memory went"
+    )
+
+
+def is_asked_for(args: argparse.Namespace) -> bool:
+    return args.patch or any(each is not None for each in (args.checkpoint_dir, args.checkpoint_every, args.report))
+
+
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace, script: Sequence[str]) -> int:
+    options: dict[str, Any] = {}
+    seed = None
+    if args.checkpoint_dir is not None:
+        from safetrain.state.store import writable_directory  # the other commands start without NumPy
+
+        try:
+            directory = writable_directory("--checkpoint-dir", args.checkpoint_dir)
+            seed = _seed_in(directory)
+        except CheckpointError as error:
+            parser.error(str(error))
+        options = {"checkpoint_dir": str(directory), "checkpoint_every": args.checkpoint_every or "epoch"}
+    elif args.checkpoint_every is not None:
+        parser.error("--checkpoint-every saves nothing without --checkpoint-dir. Pass that too.")
+    with tempfile.TemporaryDirectory(prefix="safetrain-") as journals:
+        environment = child.environment(options, seed, journals if args.report else None)
+        command = [sys.executable, *script]
+        supervisor = Supervisor(command, limit=args.memory_limit, restarts=args.restarts, environment=environment)
+        code = supervisor.run()
+        if args.report:
+            written = [json.loads(path.read_text()) for path in sorted(Path(journals).glob("*.json"))]
+            html = page.render(" ".join(script), code, args.memory_limit, supervisor.attempts, written)
+            try:
+                args.report.write_text(html, encoding="utf-8", errors="replace")
+            except OSError as error:
+                tell(f"can't write the page: {error}")
+    return code
+
+
+def _seed_in(directory: Path) -> int:
+    """Return the seed of the directory's run, drawn at its first start."""
+    path = directory / _SEED_FILE
+    if not path.exists():
+        draft = path.with_suffix(f".{secrets.token_hex(4)}")
+        draft.write_text(json.dumps({"format": SEED_FORMAT, "seed": secrets.randbits(31)}))
+        draft.replace(path)
+    try:
+        stored = json.loads(path.read_text())
+        if stored["format"] <= SEED_FORMAT:
+            return int(stored["seed"]) % 2**32
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{path} can't be read ({error}). Remove it, or use another directory.") from error
+    raise CheckpointError(f"{path} is from a newer safetrain. Upgrade safetrain, or use another directory.")
+
+
+def _when(text: str) -> int | str:
+    every = int(text) if text.isdecimal() else text
+    try:
+        Schedule.parse(every)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return every

@@ -1,0 +1,134 @@
+"""The way of a patched call: to its model's kept trainer, or back to Keras."""
+
+import contextlib
+import contextvars
+import copy
+import dataclasses
+import inspect
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from safetrain import costs
+from safetrain._private import keras_methods
+from safetrain.errors import CheckpointError, MemoryLimitError
+from safetrain.loop.fit_arguments import FitArguments
+from safetrain.patching.journal import Journal
+from safetrain.patching.numbering import Numbering, work_of
+from safetrain.resume.series import Series
+from safetrain.steps.shelf import Shelf
+from safetrain.trainer import SafeTrainer
+
+_is_in_keras = contextvars.ContextVar("is_in_keras", default=False)
+
+
+class KeptTrainer(SafeTrainer):
+    """The one trainer of a patched model. Its fits are numbered among all those of the process."""
+
+    def __init__(self, model: keras.Model, router: "Router") -> None:
+        super().__init__(model, **router.options)
+        self.router, self.lock = router, threading.RLock()
+        self._quick_work = 0.0
+
+    def call(self, name: str, args: Any, kwargs: Any) -> Any:
+        return self._call_ours(getattr(SafeTrainer, name).__wrapped__, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _series(self, given: FitArguments) -> Iterator[Series]:
+        work = work_of(given)
+        with self.router.numbering.next_fit(is_short=work <= self._quick_work) as number:
+            options = self._checkpoints
+            if number is None and options.directory:
+                options = dataclasses.replace(options, directory=None, saves_in_an_emergency=False)
+            with Series.open(options, number or 1, self._last_ending, given.runner.step.workers) as series:
+                yield series
+                if not series.resuming:
+                    self._quick_work = self.router.numbering.short_work(work, costs.seconds_of_training())
+
+
+class Router:
+    """The trainers of one patch, and the choice between them and Keras."""
+
+    def __init__(self, options: dict[str, Any], journal: Journal) -> None:
+        self.options, self._journal = options, journal
+        self.numbering = Numbering(options.get("checkpoint_dir"))
+        self._models: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
+        self._pid = os.getpid()
+
+    def route(self, model: keras.Model, name: str) -> Callable[..., Any] | None:
+        if _is_in_keras.get() or not tf.executing_eagerly() or os.getpid() != self._pid:
+            return None
+        return lambda *args, **kwargs: self._call(model, name, args, kwargs)
+
+    def close(self) -> None:
+        for model in list(self._models.values()):
+            Shelf.remove_from(model)
+        self._models.clear()
+
+    def _call(self, model: keras.Model, name: str, args: Any, kwargs: Any) -> Any:
+        args, kwargs = [_rewindable(each) for each in args], {key: _rewindable(each) for key, each in kwargs.items()}
+        trainer, reason = None, None
+        try:
+            trainer = self._trainer(model)
+            if trainer.lock.acquire(blocking=False):  # a trainer serves one thread at a time
+                try:
+                    return trainer.call(name, args, kwargs)
+                finally:
+                    trainer.lock.release()
+                    self._journal.called(model, trainer.report, trainer.plan)
+        except (MemoryLimitError, CheckpointError):
+            raise
+        except Exception as error:
+            if not costs.is_harmless(error):
+                raise
+            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
+        token = _is_in_keras.set(True)
+        try:
+            again = {key: _rewound(each) for key, each in kwargs.items()}
+            result = keras_methods.own(name)(model, *map(_rewound, args), **again)
+        finally:
+            _is_in_keras.reset(token)
+        if reason:  # if Keras has raised too, the fault was the program's, and its error says so
+            self._journal.fell_back(f"{type(model).__name__}.{name}", reason)
+        return result
+
+    def _trainer(self, model: keras.Model) -> KeptTrainer:
+        shelf = Shelf.of(model)
+        if shelf.trainer is None or shelf.trainer.router is not self:
+            shelf.trainer, self._models[id(model)] = KeptTrainer(model, self), model
+        return shelf.trainer
+
+
+class _Rewindable(Iterator[Any]):
+    """A generator that remembers its first batches, which Keras must get too if the call falls back."""
+
+    _MOST = 16
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self.generator, self.first = generator, list[Any]()
+        self._count = 0
+
+    def __next__(self) -> Any:
+        batch = next(self.generator)
+        self._count += 1
+        if self._count <= self._MOST:
+            self.first.append(copy.deepcopy(batch))  # a generator may refill one buffer
+        else:
+            self.first.clear()
+        return batch
+
+
+def _rewindable(value: Any) -> Any:
+    return _Rewindable(value) if inspect.isgenerator(value) else value
+
+
+def _rewound(value: Any) -> Any:
+    return (
+        (batch for batch in itertools.chain(value.first, value.generator)) if isinstance(value, _Rewindable) else value
+    )

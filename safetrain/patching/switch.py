@@ -1,0 +1,79 @@
+"""`patch`: turning the diversion of Keras's methods on and off."""
+
+import contextlib
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from safetrain import metal
+from safetrain.patching.journal import Journal
+
+if TYPE_CHECKING:
+    from safetrain.patching.router import Router
+
+_OF_ONE_MODEL = ("model", "train_step", "eval_step")
+
+
+class Patch:
+    """A patch in force. `undo()`, or the end of its `with` block, takes it back."""
+
+    def __init__(self, options: dict[str, Any], journal: Journal | None = None) -> None:
+        import keras
+
+        # A script that patches for itself keeps the options of the command line around it.
+        outer = _in_force[-1] if _in_force else None
+        self._options: dict[str, Any] = {**(outer._options if outer else {}), **options}
+        self._journal: Journal = journal or (outer._journal if outer else Journal())
+        self._router: Router | None = None
+        self._undo = contextlib.ExitStack()
+        if (backend := keras.backend.backend()) == "tensorflow":
+            from safetrain.loop import own_methods
+
+            self._undo.enter_context(own_methods.by_default(self._route))
+        else:
+            self._journal.fell_back("every call", f"Keras is running on {backend}, and safetrain needs TensorFlow")
+        self._outer = outer if outer and outer._options == self._options else None
+        _in_force.append(self)
+        self._undo.callback(_in_force.remove, self)
+
+    def undo(self) -> None:
+        self._undo.close()
+        if self._router:
+            self._router.close()
+            self._router = None
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def _route(self, model: Any, name: str) -> Any:
+        if self._outer in _in_force:
+            return self._outer._route(model, name)
+        if self._router is None:  # only now, since TensorFlow may have been half imported when Keras was
+            from safetrain.patching.router import Router
+
+            self._router = Router(self._options, self._journal)
+        return self._router.route(model, name)
+
+
+_in_force: list[Patch] = []
+
+
+def patch(**trainer_options: Any) -> Patch:
+    """Send Keras's `fit`, `evaluate`, `predict` and `*_on_batch` to safetrain, for every model, from now on.
+
+    Each model gets one `SafeTrainer` with these options, which dies with it. A call that safetrain can't serve goes to
+    Keras's own method, and a line says so. With `checkpoint_dir`, the process's fits are saved and resumed in order.
+    """
+    metal.refuse_broken_install()
+    import keras
+
+    from safetrain.trainer import SafeTrainer
+
+    known = [name for name in inspect.signature(SafeTrainer).parameters if name not in _OF_ONE_MODEL]
+    if unknown := sorted(set(trainer_options) - set(known)):
+        raise TypeError(f"`patch` has no option `{unknown[0]}`. It takes those of SafeTrainer: {', '.join(known)}.")
+    if trainer_options and keras.backend.backend() == "tensorflow":
+        SafeTrainer(train_step=lambda: None, **trainer_options)  # so that a bad value fails here
+    return Patch(trainer_options)

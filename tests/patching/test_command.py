@@ -1,0 +1,130 @@
+"""`safetrain run --patch`, on real scripts in real processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def command(*words, **environment):
+    path = os.pathsep.join(filter(None, [str(ROOT), environment.pop("PYTHONPATH", "")]))
+    run = [sys.executable, "-m", "safetrain", *words]
+    return subprocess.run(run, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path, **environment})
+
+
+def test_a_script_without_keras_loads_none_and_sees_nothing_of_ours():
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("THEIRS = True")
+    Path("plain.py").write_text(
+        "import os, sys, sitecustomize\n"
+        "print(sitecustomize.THEIRS, {'keras', 'tensorflow', 'numpy'} & set(sys.modules), sys.argv, __name__)\n"
+        "print('startup' in os.environ['PYTHONPATH'] + str(sys.path), 'SAFETRAIN_PATCH' in os.environ)"
+    )
+    ran = command("run", "--checkpoint-dir", "run", "plain.py", "-m", "1", PYTHONPATH="site")
+    assert ran.stdout == "True set() ['plain.py', '-m', '1'] __main__\nFalse False\n"
+
+
+def test_a_crash_keeps_its_traceback_and_code_and_still_gets_its_report():
+    Path("crash.py").write_text("raise SystemExit(7) if __import__('sys').argv[1:] else KeyError('mine')")
+    ran = command("run", "--report", "page.html", "crash.py")
+    assert ran.stderr == subprocess.run([sys.executable, "crash.py"], capture_output=True, text=True).stderr
+    assert "exit code 1" in Path("page.html").read_text()
+    assert command("run", "--patch", "crash.py", "exit").returncode == 7
+
+
+@pytest.mark.parametrize("words", [["run"], ["run", "--patch"], ["doctor"]], ids=" ".join)
+def test_a_module_runs_as_under_python(words):
+    Path("jobs/train").mkdir(parents=True)
+    Path("jobs/sizes.py").write_text("ROWS = 3")
+    Path("jobs/train/__main__.py").write_text(
+        "import sys\nfrom ..sizes import ROWS\nprint(ROWS, __name__, sys.argv[1:])"
+    )
+    assert command(*words, "-m", "jobs.train", "--rows", "4").stdout.startswith("3 __main__ ['--rows', '4']")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-m", "json.nothing"], "no module 'json.nothing'"),
+        (["-m", "nowhere"], "no module 'nowhere'"),
+        (["-m"], "name the module"),
+        (["--checkpoint-dir", "job.py/run", "job.py"], "nothing can be written"),
+        (["--checkpoint-dir", "run", "--checkpoint-every", "often", "job.py"], "10min"),
+        (["--checkpoint-every", "5", "job.py"], "without --checkpoint-dir"),
+        (["--report", "missing/page.html", "job.py"], "can't write"),
+        (["--checkpoint-dir", "newer", "job.py"], "Upgrade safetrain"),
+    ],
+)
+def test_bad_input_fails_before_the_script_starts(words, message):
+    Path("job.py").write_text("print('started')")
+    Path("newer").mkdir()
+    Path("newer/safetrain-seed.json").write_text('{"format": 99}')
+    ran = command("run", *words)
+    assert (ran.returncode, ran.stdout) == (2, "")
+    assert message in ran.stderr
+
+
+def test_a_directory_seeds_an_unseeded_script_as_it_did_at_first():
+    Path("draw.py").write_text("import random, numpy; print(random.random(), numpy.random.random())")
+    Path("run").mkdir()
+    Path("run/safetrain-seed.json").write_text('{"format": 1, "seed": 0}')
+    assert command("run", "--checkpoint-dir", "run", "draw.py").stdout == "0.8444218515250481 0.5488135039273248\n"
+    first, again, other = (command("run", "--checkpoint-dir", name, "draw.py").stdout for name in "aab")
+    assert first == again != other
+
+
+SCRIPT = """
+import os, sys
+os.environ["KERAS_BACKEND"] = "tensorflow"
+import numpy as np
+import tensorflow as tf
+from tensorflow import keras
+
+def die(epoch, logs):
+    if epoch == 1 and not os.path.exists("died"):
+        open("died", "w").close()
+        os.kill(os.getpid(), 9)
+
+x = np.random.normal(size=(32, 4))
+model = type("<script>", (keras.Sequential,), {})([keras.Input((4,)), keras.layers.Dense(1)], name="a>b")
+model.compile("adam", "mse")
+model.fit(x, x[:, 0], epochs=2, verbose=0)
+model.fit(x, x[:, 0], epochs=3, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=die)])
+model.test_on_batch(x, x[:1, 0])
+print(model.get_weights()[0].tolist())
+"""
+
+
+def test_an_unedited_script_that_is_killed_ends_as_a_calm_run_does_and_has_a_page():
+    Path("train.py").write_text(SCRIPT)
+    words = "run", "--checkpoint-dir", "run", "--report", "page.html", "train.py"
+    assert command(*words, KERAS_BACKEND="jax").returncode == 128 + 9
+    resumed = command(*words)
+    assert "already finished" in resumed.stderr
+    assert "resuming after epoch 1" in resumed.stderr
+    page = Path("page.html").read_text()
+    assert "a&gt;b" in page
+    assert "<script" not in page
+    assert "Steps run on the graph" in page
+    assert "&lt;script&gt;.test_on_batch" in page
+    for path in Path("run").glob("*.npz"):
+        path.unlink()
+    assert command(*words).stdout == resumed.stdout != ""
+
+
+def test_the_notebooks_extension_waits_for_keras_and_another_back_end_is_left_alone():
+    code = (
+        "import os, sys, safetrain; safetrain.load_ipython_extension(None); assert 'keras' not in sys.modules\n"
+        "import keras, numpy; from safetrain.steps.shelf import Shelf\n"
+        "def is_ours(): (m := keras.Sequential([keras.layers.Dense(1)])).predict_on_batch(numpy.ones((1, 1)))"
+        "; return Shelf.of(m).trainer is not None\n"
+        "print(is_ours()); safetrain.unload_ipython_extension(None); print(is_ours())\n"
+        "keras.backend.backend = lambda: 'jax'; safetrain.patch(); print(is_ours())"
+    )
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert ran.stdout.split() == ["True", "False", "False"]
+    assert "Keras is running on jax" in ran.stderr
