@@ -1,4 +1,4 @@
-"""Keras callbacks, for programs that keep calling `model.fit`."""
+"""A guard for programs that keep calling `model.fit`, and a way to make other callbacks cheap."""
 
 from typing import Any
 
@@ -10,7 +10,19 @@ metal.refuse_broken_install()
 
 import keras  # noqa: E402
 
-__all__ = ["MemoryGuardCallback"]
+from safetrain.loop.batch_hooks import PerBlock  # noqa: E402
+
+__all__ = ["MemoryGuardCallback", "per_block"]
+
+
+def per_block(callback: keras.callbacks.Callback) -> keras.callbacks.Callback:
+    """Wrap a callback that only looks, so that its batch hooks fire once a block and cost a trainer no speed.
+
+    They get the block's first and last step. The clock sets where blocks end, so such a callback must change nothing.
+    """
+    if not isinstance(callback, keras.callbacks.Callback):
+        raise TypeError(f"`per_block` takes a keras.callbacks.Callback object, but got {callback!r}.")
+    return PerBlock(callback)
 
 
 class MemoryGuardCallback(keras.callbacks.Callback):

@@ -56,6 +56,7 @@ def test_a_method_has_the_arguments_of_keras(name):
 def test_every_public_name_is_pinned():
     assert set(safetrain.__all__) == {name.split(".")[0] for name in SIGNATURES} | {*ERRORS, "Diagnosis"}
     assert all(issubclass(getattr(safetrain, name), safetrain.SafeTrainError) for name in ERRORS)
+    assert spelled(safetrain.callbacks.per_block) == "(callback)"
     assert safetrain.testing.assert_no_leak and safetrain.callbacks.MemoryGuardCallback
 
 

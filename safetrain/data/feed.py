@@ -91,6 +91,12 @@ class Feed:
         self.step += chunk.steps
         return chunk
 
+    def give_back(self, chunk: Chunk) -> None:
+        """Undo the last `take`."""
+        self._rest = chunk._replace(stop=self._rest.stop) if self._rest else chunk
+        self.index -= chunk.steps
+        self.step -= chunk.steps
+
     def end_epoch(self) -> None:
         """Finish an epoch, even one that a callback cut short."""
         if self.ran_out and self.cap and self.step:

@@ -7,7 +7,8 @@ from safetrain import costs
 from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
 from safetrain.data.layout import STACK_BATCHES
-from safetrain.loop.callback_list import BatchHooks
+from safetrain.loop.batch_hooks import BatchHooks
+from safetrain.state.variables import remember
 from safetrain.steps.base import Logs, as_floats
 from safetrain.steps.runner import Runner
 
@@ -56,13 +57,23 @@ def run_blocks(
             hooks.begin(first)
         if watched:
             runner.refresh_after_hook()
+        hooks.begin_block(first)
+        undo = remember(runner.written_variables()) if hooks.alarms and chunk.steps > 1 else None
         logs = run(chunk) if run else workers.total(as_floats(runner.run(chunk)))
+        if hooks.is_alarming(logs):
+            hooks.watch_for_alarms()
+            watched = True
+            if undo:  # so as to stop at the very step at which Keras would
+                undo()
+                feed.give_back(chunk)
+                continue
+        del undo
         steps = chunk.steps
         del chunk  # so that its memory serves the next
         shared = dict(logs)
         if feed.step % stride == 0:
             hooks.end(feed.step - 1, shared)
-        hooks.show(feed.step - 1, shared)
+        hooks.end_block(feed.step - 1, steps, shared)
         stopping = workers.any(stopped())
         yield Block(steps, logs, stopping)
         if stopping and feed.step % stride == 0:

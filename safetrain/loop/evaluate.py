@@ -6,8 +6,8 @@ from typing import Any
 from keras.callbacks import CallbackList
 
 from safetrain.data.feed import Feed
+from safetrain.loop.batch_hooks import BatchHooks
 from safetrain.loop.blocks import run_blocks
-from safetrain.loop.callback_list import BatchHooks
 from safetrain.steps.base import Logs, as_floats
 from safetrain.steps.runner import Runner
 

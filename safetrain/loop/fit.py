@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from safetrain.loop.batch_hooks import BatchHooks
 from safetrain.loop.blocks import run_blocks
-from safetrain.loop.callback_list import BatchHooks
 from safetrain.loop.start import Start
 from safetrain.loop.stops import Stops
 from safetrain.loop.validation import Validation
@@ -63,7 +63,7 @@ class Fit:
         for block in run_blocks(
             run.feed,
             run.runner,
-            BatchHooks(run.callbacks, "train"),
+            BatchHooks(run.callbacks, "train", can_undo=run.runner.can_undo_blocks()),
             stopped=lambda: run.model.stop_training,
             bound=lambda: self.checkpointer.steps_to_next_save(at),  # noqa: B023
         ):

@@ -10,8 +10,8 @@ from keras.callbacks import CallbackList
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
+from safetrain.loop.batch_hooks import BatchHooks
 from safetrain.loop.blocks import run_blocks
-from safetrain.loop.callback_list import BatchHooks
 from safetrain.memory import MemoryGuard
 from safetrain.steps.base import Logs
 from safetrain.steps.runner import Runner

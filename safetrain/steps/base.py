@@ -102,6 +102,11 @@ class Step(abc.ABC):
         return latest
 
     @property
+    def logs_a_running_loss(self) -> bool:
+        """Whether "loss" is certain to be a mean over the pass, which stays NaN once a step's is."""
+        return False
+
+    @property
     def steps_per_execution(self) -> int:
         return 1
 

@@ -142,6 +142,10 @@ class KerasStep(Step):
         return models.logs_in_order(self._model, logs)
 
     @property
+    def logs_a_running_loss(self) -> bool:
+        return all(keras_methods.is_stock(self._model, name) for name in (self.name, "compute_metrics"))
+
+    @property
     def steps_per_execution(self) -> int:
         return int(self._model.steps_per_execution)
 

@@ -13,6 +13,7 @@ from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout
 from safetrain.errors import RetraceError
+from safetrain.state.variables import nbytes
 from safetrain.steps.base import Step
 from safetrain.tracing.cache import TraceCache
 from safetrain.tracing.options import Jit
@@ -27,6 +28,7 @@ from safetrain.tracing.trace import Trace
 _BLOCK_SECONDS = 0.1
 # A run this long repays a trace of its own, even if earlier runs had other shapes.
 _STEPS_FOR_EXACT_SHAPES = 500
+_CHEAP_TO_COPY = 64 << 20
 _COMPILE_ERRORS = (
     tf.errors.InvalidArgumentError,
     tf.errors.UnimplementedError,
@@ -167,6 +169,14 @@ class Runner:
         # The pace rises at most 16-fold a block, since a GPU returns before its work is done and so looks fast.
         fitting = int(_BLOCK_SECONDS * chunk.steps / max(time.perf_counter() - started, 1e-9))
         self._pace = max(1, min(fitting, 16 * self._pace, STACK_BATCHES))
+
+    def can_undo_blocks(self) -> bool:
+        """Tell whether a bad loss would still show at a block's end, and a copy of the state for each is cheap."""
+        if self.eager_reason or not self.step.logs_a_running_loss or self.step.steps_per_execution > 1:
+            return False
+        return (
+            not self.step.replicas and any(self.traces) and sum(map(nbytes, self.written_variables())) <= _CHEAP_TO_COPY
+        )
 
     def written_variables(self) -> list[tf.Variable]:
         return [variable for trace in self.traces for variable in trace.written_variables]

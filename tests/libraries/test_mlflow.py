@@ -17,7 +17,7 @@ def test_autolog_records_a_trainers_fit(flavor, tmp_path):
     mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs.db")
     (autolog := getattr(mlflow, flavor).autolog)(log_models=False)
     try:
-        history = SafeTrainer(model := linear()).fit(*data(), epochs=3, batch_size=11, verbose=0).history
+        history = (trainer := SafeTrainer(model := linear())).fit(*data(), epochs=3, batch_size=11, verbose=0).history
     finally:
         autolog(disable=True)
     mlflow.flush_async_logging()
@@ -26,3 +26,4 @@ def test_autolog_records_a_trainers_fit(flavor, tmp_path):
     assert [each.value for each in sorted(logged, key=lambda each: each.step)] == pytest.approx(history["loss"])
     assert run.data.params["batch_size"] == "11"
     assert no_keras_loop(model)
+    assert trainer.plan.watcher is None
