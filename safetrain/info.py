@@ -15,12 +15,12 @@ import safetrain
 from safetrain import metal
 from safetrain.children import python_command
 from safetrain.memory import format_size
-from safetrain.memory.room import capacity, room
+from safetrain.memory.room import capacity, room, swap_total
 
 _PROBE_SECONDS = 180
 _MARK = "safetrain-probe:"
 _FIGURES = {
-    "Linux": "private memory, swapped or not (RssAnon + RssShmem + VmSwap)",
+    "Linux": "private memory, swapped or not (RssAnon + RssShmem + VmSwap; under gVisor, RSS)",
     "Darwin": "the physical footprint, as in Activity Monitor",
     "Windows": "the commit charge",
 }
@@ -62,7 +62,7 @@ def report() -> str:
 def _memory_rows() -> dict[str, str]:
     ram, allowed, tightest = psutil.virtual_memory().total, capacity(), room()
     return {
-        "memory": f"{format_size(ram)} of RAM, {format_size(psutil.swap_memory().total)} of swap",
+        "memory": f"{format_size(ram)} of RAM, {format_size(swap_total())} of swap",
         "container limit": format_size(allowed) if allowed < ram else "none",
         "room left": f"{format_size(tightest.left)}, set by {tightest.place}",
         "the guard counts": _FIGURES.get(platform.system(), "the resident set"),

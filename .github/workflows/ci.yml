@@ -3,6 +3,8 @@ name: CI
 on:
   push:
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
 
 permissions:
   contents: read
@@ -42,6 +44,36 @@ jobs:
         with:
           python-version: "3.12"
       - run: scripts/check-installs
+
+  nightly:
+    name: Nightly TensorFlow and Keras
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: |
+          python -m pip install ".[test]"
+          python -m pip uninstall --yes tensorflow keras
+          python -m pip install tf-nightly keras-nightly
+      - run: python -m pytest --numprocesses 2 --quiet tests/private tests/trainer tests/resume tests/tracing
+
+  windows:
+    name: Windows
+    runs-on: windows-2025
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: python -m pip install ".[test]"
+      - run: python -m safetrain info
+      - run: python -m safetrain run --patch --checkpoint-dir run examples/digits.py
+      - run: python -m pytest --quiet tests/trainer/test_parity.py tests/state/test_load_weights.py
 
   macos:
     name: macOS arm64, ${{ matrix.name }}

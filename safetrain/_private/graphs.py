@@ -221,6 +221,8 @@ def is_control_flow(op: tf.Operation) -> bool:
 
 def draws_statefully(op: tf.Operation) -> bool:
     """Tell whether an op keeps its random state in its kernel, where no checkpoint reaches."""
+    if op.type.startswith("CudnnRNN") and not op.get_attr("dropout"):  # which Keras never passes
+        return False
     return op.op_def.is_stateful and "seed2" in op.node_def.attr and not op.type.endswith(("Dataset", "Generator"))
 
 

@@ -7,7 +7,7 @@ import time
 from safetrain._private import counters
 from safetrain.leaks import retracing
 from safetrain.leaks.counts import live_instances, read_counts
-from safetrain.memory import format_size, live_heap, memory_usage
+from safetrain.memory import allocators, format_size, live_heap, memory_usage
 
 _MANY_TRACES = 10
 _MANY_DRAWS = 2000  # each is a cached kernel of about 35 KiB
@@ -133,7 +133,7 @@ def _slack() -> int:
 
 
 def _from_slack(growth: int) -> str | None:
-    if growth < memory_usage() / 3:
+    if growth < memory_usage() / 3 or allocators.preloaded():  # the cure is glibc's
         return None
     return (
         f"{format_size(growth)} of the growth is outside the live heap, so malloc may be holding freed memory: "

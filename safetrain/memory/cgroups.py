@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+
 
 @dataclasses.dataclass(frozen=True)
 class Group:
@@ -13,7 +15,12 @@ class Group:
     version: int
 
     def limit(self) -> int | None:
-        return self._number("memory.max" if self.version == 2 else "memory.limit_in_bytes")
+        """Return its lowest bound. Past `memory.high` a group is never killed, but is slowed to a crawl."""
+        if self.version == 2:
+            limits = [self._number("memory.max"), self._number("memory.high")]
+        else:  # a container may not see the ancestor that has the limit
+            limits = [self._number("memory.limit_in_bytes"), self._stat().get("hierarchical_memory_limit")]
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def held(self) -> int:
         """Return the bytes that the kernel can't reclaim.
@@ -22,9 +29,8 @@ class Group:
         every epoch look like a full container.
         """
         usage = self._number("memory.current" if self.version == 2 else "memory.usage_in_bytes") or 0
-        prefix = "" if self.version == 2 else "total_"
-        stat = dict(line.split() for line in _read(self.folder / "memory.stat").splitlines())
-        return max(0, usage - sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file")))
+        prefix, stat = "" if self.version == 2 else "total_", self._stat()
+        return max(0, usage - sum(stat.get(prefix + name, 0) for name in _RECLAIMABLE))
 
     def swap_left(self) -> int | None:
         """Return how much more the group may swap out, or None if only the machine bounds that."""
@@ -36,6 +42,9 @@ class Group:
             return None
         swapped = (self._number("memory.memsw.usage_in_bytes") or 0) - (self._number("memory.usage_in_bytes") or 0)
         return max(0, both - (self.limit() or 0) - max(0, swapped))
+
+    def _stat(self) -> dict[str, int]:
+        return {name: int(value) for name, value in map(str.split, _read(self.folder / "memory.stat").splitlines())}
 
     def _number(self, name: str) -> int | None:
         text = _read(self.folder / name).strip()

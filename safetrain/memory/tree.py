@@ -77,11 +77,18 @@ class ProcessTree:
                 process = psutil.Process(pid)
                 parents[process] = process.ppid()
         before = set(self._members)
-        while children := [process for process, parent in parents.items() if parent in self._members]:
+        while children := [process for process, parent in parents.items() if self._is_member(parent, of=process)]:
             for process in children:
                 self._members[process.pid] = process
                 del parents[process]
         return self._members.keys() - before
+
+    def _is_member(self, parent: int, *, of: psutil.Process) -> bool:
+        """Windows keeps an orphan's parent id and reuses ids, so a stranger may name a member that is younger."""
+        try:
+            return parent in self._members and of.create_time() >= self._members[parent].create_time()
+        except _GONE:
+            return False
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 
-from safetrain.memory import macos
+from safetrain.memory import allocators, macos
 
 
 def memory_usage() -> int:
@@ -42,6 +42,8 @@ def share_of(pid: int) -> int:
 
 def live_heap() -> int | None:
     """Return the bytes that malloc has handed out and not got back, or None if it can't say (musl)."""
+    if read := allocators.preloaded():
+        return read()
     if not hasattr(psutil, "heap_info"):
         return None
     heap = psutil.heap_info()

@@ -50,7 +50,8 @@ class Watchdog:
             python_command(__name__, f"keep_watch({os.getpid()}, {limit})"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # out of Ctrl-C's reach
+            start_new_session=True,  # out of Ctrl-C's reach, which on Windows takes the flag
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self.pid = self._process.pid
         assert self._process.stdout is not None

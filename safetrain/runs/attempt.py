@@ -99,6 +99,7 @@ class Attempt:
                 pickle.dump(surroundings, stream)
                 call.write(stream)
                 self._reply = pickle.load(stream), Parcel.read(stream)
+            self._child.channel.sendall(b".")
         except (EOFError, OSError, pickle.UnpicklingError):
             pass  # the child has died, and its exit code will say why
         except Exception as error:  # such as a result that doesn't fit in this process

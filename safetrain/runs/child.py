@@ -65,12 +65,14 @@ def serve(channel: socket.socket) -> None:
         call = Parcel.read(stream)
     except (EOFError, OSError):  # the parent has gone
         return
-    threading.Thread(target=_end_with_parent, args=(channel, surroundings.scratch), daemon=True).start()
+    received = threading.Event()
+    threading.Thread(target=_end_with_parent, args=(channel, surroundings.scratch, received), daemon=True).start()
     surroundings.adopt()
     outcome, parcel = _make(call)
     _flush()
     pickle.dump(outcome, stream)
     parcel.write(stream)
+    received.wait()  # on Windows, exiting resets the socket, which discards what the parent has yet to read
 
 
 def _prepare_process() -> None:
@@ -147,9 +149,10 @@ def _travels(value: object) -> bool:
     return True
 
 
-def _end_with_parent(channel: socket.socket, scratch: str) -> None:
+def _end_with_parent(channel: socket.socket, scratch: str, received: threading.Event) -> None:
     with contextlib.suppress(OSError):
-        channel.recv(1)  # nothing more is ever sent, so this returns when the parent's end closes
+        while channel.recv(1):  # the parent's receipt for the reply; then nothing, when its end closes
+            received.set()
     shutil.rmtree(scratch, ignore_errors=True)
     ProcessTree(os.getpid(), spare=[os.getpid()]).kill()
     os._exit(1)

@@ -3,8 +3,8 @@
 import contextlib
 import os
 import re
+import secrets
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,9 @@ def writable_directory(name: str, directory: Any) -> Path:
     path = Path(directory).expanduser().absolute()
     try:
         path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
+        # On Windows, `tempfile` takes a refusal for a name in use, and tries again almost without end.
+        (probe := path / f".safetrain-{secrets.token_hex(8)}").touch()
+        probe.unlink()
     except OSError as error:
         raise CheckpointError(
             f"`{name}` is {path}, where nothing can be written ({error.strerror}). Choose another directory."
@@ -73,7 +75,7 @@ class Store:
             with contextlib.suppress(OSError):
                 unfinished.unlink()
         for old in set(earlier) - set([] if alone else whole[1 - _KEPT :]):
-            old.unlink(missing_ok=True)
+            _remove(old)
         return path
 
     def _paths(self) -> list[Path]:
@@ -136,6 +138,14 @@ def _newest_sound(paths: Sequence[Path], damaged: set[Path], fix: str | None) ->
 
 def _number(path: Path) -> int:
     return int(path.stem.rpartition("-")[2])
+
+
+def _remove(path: Path) -> None:
+    """On Colab's Drive, empty the file first: a removed one goes to the trash, and still counts there."""
+    with contextlib.suppress(OSError):  # on Windows a scanner may hold it, and the next save tries again
+        if {"MyDrive", "My Drive", "Shareddrives"} & set(path.resolve().parts):
+            os.truncate(path, 0)
+        path.unlink()
 
 
 def _sync(descriptor: int) -> None:

@@ -96,3 +96,46 @@ def test_a_footprint_that_compresses_well_still_ends_at_twice_a_macs_ram(mac):
 
 def test_this_machines_room_is_readable():
     assert 0 < room().left <= psutil.virtual_memory().total + psutil.swap_memory().total + capacity()
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "mounts", "files", "expected"),
+    [
+        ("0::/", V2_MOUNT, {"memory.max": 2048, "memory.high": 1024, "memory.current": 1000}, (1024, 24)),
+        (
+            "0::/",
+            V2_MOUNT,
+            {"memory.max": 2048, "memory.current": 2000, "memory.stat": f"slab_reclaimable {1000 * MIB}"},
+            (2048, 1048),
+        ),
+        (
+            "4:memory:/",
+            V1_MOUNT.format("/"),
+            {"memory/memory.limit_in_bytes": 2**40, "memory/memory.stat": f"hierarchical_memory_limit {1024 * MIB}"},
+            (1024, 1024),
+        ),
+    ],
+    ids=["memory.high", "reclaimable slab", "an unseen ancestor"],
+)
+def test_limits_and_cache_that_are_written_elsewhere(system, cgroup, mounts, files, expected):
+    system(cgroup, mounts, files)
+    assert room() == container(*expected)
+
+
+@pytest.mark.parametrize("variables", [{"MEM_PER_NODE": "4096"}, {"MEM_PER_CPU": "1024", "CPUS_ON_NODE": "4"}])
+def test_slurms_allocation_counts_without_a_control_group(system, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert (capacity(), room(used=96 * MIB)) == (4096 * MIB, Room("the SLURM job", 4096 * MIB, 4000 * MIB))
+
+
+def test_windows_needs_no_performance_counters(system, monkeypatch):
+    def fill(reference):
+        assert reference._obj.length == 64
+        reference._obj.commit_left, reference._obj.commit_limit = 7 * MIB, 9 * MIB
+
+    kernel = types.SimpleNamespace(kernel32=types.SimpleNamespace(GlobalMemoryStatusEx=fill))
+    monkeypatch.setattr("ctypes.windll", kernel, raising=False)
+    monkeypatch.setattr(room_module.platform, "system", lambda: "Windows")
+    monkeypatch.delattr(psutil, "swap_memory")
+    assert (room().left, room_module.swap_total()) == (7 * MIB, 9 * MIB)
