@@ -223,6 +223,7 @@ class Program(NamedTuple):
                 steps_per_epoch=steps,
                 shuffle=self.source == "arrays" or self.source.startswith("PyDataset"),
                 validation_data=(X[:16], Y[:16]) if self.validates else None,
+                validation_batch_size=BATCH,
                 callbacks=[*callbacks, *extra],
                 verbose=0,
             )
