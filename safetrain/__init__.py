@@ -11,6 +11,7 @@ from safetrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from safetrain.data.pipeline import safe_dataset
+    from safetrain.data.shards import shards
     from safetrain.data.sparse import safe_sparse_map
     from safetrain.doctor.diagnose import Diagnosis, diagnose
     from safetrain.memory import MemoryGuard, memory_usage
@@ -42,6 +43,7 @@ __all__ = [
     "run_scope",
     "safe_dataset",
     "safe_sparse_map",
+    "shards",
     "step",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "SafeTrainer": "safetrain.trainer",
     "safe_dataset": "safetrain.data.pipeline",
     "safe_sparse_map": "safetrain.data.sparse",
+    "shards": "safetrain.data.shards",
     "step": "safetrain.steps.decorator",
     "StateBuffer": "safetrain.state.state_buffer",
     "Checkpoint": "safetrain.state.checkpoints",

@@ -18,6 +18,7 @@ SIGNATURES = {
     "SafeTrainer.restore": "(self, snapshot)",
     "SafeTrainer.close": "(self)",
     "safe_dataset": "(x, y=None, sample_weight=None, *, batch_size=32, shuffle=False, seed=None, drop_remainder=False)",
+    "shards": "(parts)",
     "step": "(fn=None, *, signature=None, static=(), max_traces=8, jit=False)",
     "StateBuffer.__init__": "(self, shape, *, length, dtype='float32', **kwargs)",
     "safe_sparse_map": "(dataset, sparse, *, batch_size, dense=None, sequence=False, repeats='count', dtype='float32')",

@@ -1,14 +1,18 @@
 """Arrays, data frames and memory maps as a source of chunks."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
 from safetrain.data import pipeline
 from safetrain.data.batches import as_tensor
-from safetrain.data.chunks import Chunk, Source
+from safetrain.data.chunks import Chunk, Return, Source
+from safetrain.data.lanes import Lanes
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
 from safetrain.data.table import Order, Table
+from safetrain.messages import tell
 
 
 class _Cuts:
@@ -67,9 +71,9 @@ class ArraySource(Source):
         self._one_lap: tf.data.Dataset | None = None
         self.rows = len(table.rows)
         self._shuffled = shuffle is True
-        self._cuts = _Cuts(table, batch_size, Order(table.rows, batch_size, shuffle, seed), drop_remainder, sharing)
-        self._loader = pipeline.Loader(self._cuts.load, table)
         self._iterator: tf.data.Iterator | None = None
+        self._table, self._how = table, (batch_size, shuffle, seed, drop_remainder, sharing)
+        self._shuffle_by(table.lanes() if self._shuffled else None)
         self._next_number = 0
         self._lap = self._index = 0
 
@@ -98,15 +102,32 @@ class ArraySource(Source):
         layout = cuts.full if is_full else cuts.short
         return Chunk(layout, cuts.table.assemble(parts, None))
 
+    def state(self, index: int, unread: int) -> dict[str, Any]:
+        return {"lanes": list(self._lanes)} if self._lanes else {}
+
+    def resume(self, to: Return) -> None:
+        """Go on in the checkpoint's order, even if the data has since moved to another kind of storage."""
+        saved = Lanes(*to.state["lanes"]) if "lanes" in to.state else None
+        if saved != self._lanes and not to.is_final:
+            if saved is None:
+                tell("this run began by shuffling single rows, and goes on so. A new run would read its file faster.")
+            self._shuffle_by(saved)
+        self.seek(to.lap, to.batch)
+
     def fingerprint(self) -> str:
-        return self._cuts.table.fingerprint()
+        return self._table.fingerprint()
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(column.resident_bytes for column in self._table.columns)
 
     @property
     def nbytes(self) -> int:
         cuts = self._cuts
         batch = sum(form.nbytes for form in self.layouts(1)[0].forms if form.dense)
         in_flight = min(2 * cuts.capacity, self.batches)
-        return batch * in_flight + 4 * len(cuts.table.rows) * self._shuffled
+        held = sum(column.held_bytes for column in cuts.table.columns)
+        return batch * in_flight + held + 4 * len(cuts.table.rows) * self._shuffled
 
     def end_epoch(self) -> None:
         if not self._run_on:
@@ -114,7 +135,15 @@ class ArraySource(Source):
 
     def close(self) -> None:
         self._iterator = self._one_lap = None  # joins the prefetching thread
-        del self._loader, self._cuts
+        del self._loader, self._cuts, self._table
+
+    def _shuffle_by(self, lanes: Lanes | None) -> None:
+        batch_size, shuffle, seed, drop_remainder, sharing = self._how
+        self._iterator = None
+        self._lanes, table = lanes, self._table.prepared(lanes or self._shuffled)
+        order = Order(table.rows, batch_size, shuffle, seed, lanes)
+        self._cuts = _Cuts(table, batch_size, order, drop_remainder, sharing)
+        self._loader = pipeline.Loader(self._cuts.load, table)
 
     def _pipeline(self, first: int) -> tf.data.Dataset:
         if self._run_on:

@@ -111,6 +111,11 @@ class Source(abc.ABC):
         """What reading will allocate, at the least."""
         return 0
 
+    @property
+    def resident_bytes(self) -> int:
+        """What the user's data takes of the process's memory, as far as that is known."""
+        return 0
+
     def begin_epoch(self, budget: int | None) -> None:  # noqa: B027
         """Called before an epoch of at most `budget` batches."""
 

@@ -1,52 +1,23 @@
 """One of the user's arrays, from which rows are gathered and cast without copying the whole."""
 
-import abc
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from safetrain.data import frames
+from safetrain.data import columnar, frames
 from safetrain.data.buffers import Buffers
+from safetrain.data.column import Column, Rows
 from safetrain.data.dtypes import batch_dtype
 from safetrain.data.layout import Form
 from safetrain.data.sparse_arrays import CompressedRows, compressed_rows, is_sparse
-
-Rows = np.ndarray | slice
+from safetrain.data.storage import Sliced, stays_where_it_is
+from safetrain.data.stored import StoredColumn
 
 # Gathering and casting in pieces keeps the uncast copy in the processor's cache.
 _PIECE_BYTES = 256 << 10
-
-
-class Column(abc.ABC):
-    form: Form
-    """That of the whole array, after the cast."""
-
-    def __len__(self) -> int:
-        return self.form.shape[0] or 0
-
-    def batch_form(self, rows: int | None) -> Form:
-        return self.form._replace(shape=(rows, *self.form.shape[1:]))
-
-    @property
-    def part_dtypes(self) -> list[tf.DType]:
-        return [self.form.dtype]
-
-    @abc.abstractmethod
-    def gather(self, rows: Rows) -> list[np.ndarray]:
-        """Return the parts of these rows' tensor, as copies for TensorFlow to adopt.
-
-        It runs on the pipeline's thread, so uses NumPy alone.
-        """
-
-    def sample(self, rows: Rows) -> list[np.ndarray]:
-        """Return what stands for these rows in a fingerprint. Checkpoints store that, so it must never change."""
-        return self.gather(rows)
-
-    def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
-        """Make one batch from its parts, eagerly or in a graph."""
-        return tf.ensure_shape(parts[0], self.batch_form(rows).shape)
 
 
 class DenseColumn(Column):
@@ -54,6 +25,14 @@ class DenseColumn(Column):
         self._array, self._buffers = array, Buffers()
         self._dtype = batch_dtype(array, name, cast)
         self.form = Form.of(np.empty(0, self._dtype))._replace(shape=array.shape)
+
+    @property
+    def resident_bytes(self) -> int:
+        owner: Any = self._array
+        while isinstance(owner, np.ndarray) and owner.base is not None:
+            owner = owner.base
+        is_copy = not isinstance(owner, mmap.mmap) and 0 not in self._array.strides[:1]
+        return self._array.nbytes * is_copy
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         if self.form.dtype == tf.string:
@@ -79,6 +58,10 @@ class FrameColumn(Column):
     def __init__(self, frame: Any, name: str, cast: bool) -> None:
         self._frame, self._dtype = frame, frames.common_dtype(frame, name, cast)
         self.form = Form.of(np.empty(0, self._dtype))._replace(shape=frame.shape)
+
+    @property
+    def resident_bytes(self) -> int:
+        return int(self._frame.memory_usage().sum())
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [frames.to_array(self._frame.iloc[rows], self._dtype)]
@@ -155,7 +138,8 @@ class RaggedColumn(Column):
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, tf.RaggedTensor) or hasattr(value, "__array__") or is_sparse(value)
+    is_known = isinstance(value, tf.RaggedTensor) or hasattr(value, "__array__") or is_sparse(value)
+    return is_known or stays_where_it_is(value) or columnar.is_columnar(value)
 
 
 def column_of(value: Any, name: str, *, cast: bool = True) -> Column:
@@ -166,6 +150,11 @@ def column_of(value: Any, name: str, *, cast: bool = True) -> Column:
         return SparseColumn(compressed_rows(value, name), name, cast)
     if frames.is_pandas(value) and value.ndim == 2:
         return FrameColumn(value, name, cast)
+    if not isinstance(value, np.ndarray) and not frames.is_pandas(value):
+        if columnar.is_columnar(value):
+            return StoredColumn(columnar.storage_of(value, name), cast)
+        if stays_where_it_is(value):
+            return StoredColumn(Sliced(value, name), cast)
     array = as_numpy(value, name)
     if array.ndim == 0:
         raise ValueError(f"`{name}` is the single value {array}, but needs one row for each sample.")

@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from safetrain.data.storage import RAGGED_ADVICE
+
 
 def floatx() -> np.dtype[Any]:
     return np.dtype(keras.config.floatx())
@@ -19,7 +21,9 @@ def batch_dtype(array: np.ndarray, name: str, cast: bool) -> np.dtype[Any]:
         return floatx() if cast else dtype.newbyteorder("=")
     if dtype.kind in "biuc":
         return dtype.newbyteorder("=")
+    if dtype.kind == "O" and len({len(item) for item in array.flat if isinstance(item, (list, np.ndarray))}) > 1:
+        raise ValueError(f"`{name}` holds sequences of different lengths. {RAGGED_ADVICE}")
     raise ValueError(
         f"`{name}` has the dtype {dtype}, and a tensor holds only numbers or only text. Convert it with "
-        '.astype("float32"); if its rows differ in length, pad them or use tf.ragged.constant.'
+        '.astype("float32"), or with np.stack if each row is an array.'
     )

@@ -1,5 +1,6 @@
 """The `tf.data` pipeline that carries indices and gathers rows, for the trainer and for any other loop."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,8 +74,15 @@ def safe_dataset(
     if drop_remainder:
         require_a_full_batch(table, batch_size)
     seed = arguments.shuffle_seed(seed) if shuffle else 0
-    order = Order(table.rows, batch_size, shuffle, seed)
-    loader = Loader(lambda lap, index: table.gather(order.batches(lap, index, 1)), table)
+    lanes = table.lanes() if shuffle is True else None
+    order = Order(table.rows, batch_size, shuffle, seed, lanes)
+    prepared, turn = table.prepared(lanes or shuffle is True), threading.Lock()
+
+    def load(lap: int, index: int) -> list[np.ndarray]:
+        with turn:  # several iterators share the rows that are held
+            return prepared.gather(order.batches(lap, index, 1))
+
+    loader = Loader(load, table)
 
     full_batches, short_rows = divmod(len(table.rows), batch_size)
     batches = full_batches + (short_rows > 0 and not drop_remainder)

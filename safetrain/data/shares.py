@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain.data.chunks import Chunk
-from safetrain.data.columns import Rows
+from safetrain.data.column import Rows
 from safetrain.data.layout import Fixed, Form, Layout
 from safetrain.data.nests import Branch
 

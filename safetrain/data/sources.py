@@ -23,11 +23,12 @@ from safetrain.data.streams import GeneratorSource, LoaderSource, NoData, Padded
 from safetrain.data.table import Table
 from safetrain.data.weights import ClassWeights
 from safetrain.data.worker_seeds import undrawn_seed
-from safetrain.messages import warn
+from safetrain.messages import tell, warn
 
 DEFAULT_BATCH_SIZE = 32
 # Two batches show the shapes to trace; padding looks further, to see which lengths vary.
 _LOOK_AHEAD, _LOOK_AHEAD_TO_PAD = 2, 8
+_READS_WORTH_MENTIONING = 3
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> 
         table = table.first(cap * batch_size)
     if how.drop_remainder:
         require_a_full_batch(table, batch_size)
+    if how.shuffle is True:
+        _say_if_chunks_are_too_large(table)
     padded = how.buckets and any(column.form.ragged_rank for column in table.columns)
     source = ArraySource(
         table,
@@ -122,6 +125,17 @@ def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> 
         sharing=None if padded else how.sharing,
     )
     return PaddedSource(source, Prepare(Batch.of, Padder(how.buckets))) if how.buckets and padded else source
+
+
+def _say_if_chunks_are_too_large(table: Table) -> None:
+    if (lanes := table.lanes()) is None:
+        return
+    _, chunk_rows = max(column.chunking for column in table.columns if column.chunking)
+    if (reads := min(chunk_rows, len(table.rows)) // lanes.run_rows) >= _READS_WORTH_MENTIONING:
+        tell(
+            f"the data is stored in chunks of {chunk_rows:,} rows, so shuffling it in little memory reads each about "
+            f"{reads} times an epoch. Chunks of {max(1, lanes.run_rows // 8):,} whole rows would be read once."
+        )
 
 
 def _stream(data: Any, how: Batching) -> Source:

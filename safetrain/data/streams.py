@@ -218,6 +218,13 @@ class PaddedSource(StreamSource):
         while chunk := self._arrays.read(None):
             yield nests.unflatten(chunk.layout.tree, chunk.layout.fill(chunk.tensors))
 
+    def state(self, index: int, unread: int) -> dict[str, Any]:
+        return self._arrays.state(index, unread)
+
+    def resume(self, to: Return) -> None:
+        self.seek(to.lap, to.batch)
+        self._arrays.resume(to)
+
     def fingerprint(self) -> str:
         return self._arrays.fingerprint()
 

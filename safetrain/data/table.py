@@ -10,9 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain.data import nests
-from safetrain.data.columns import Column, Rows, column_of, is_array
+from safetrain.data.column import Column, Rows
+from safetrain.data.columns import column_of, is_array
 from safetrain.data.digests import digest, sample_rows
+from safetrain.data.lanes import Lanes
 from safetrain.data.layout import NOTHING, Layout
+from safetrain.data.storage import RAGGED_ADVICE
 from safetrain.data.weights import ClassWeightColumn, ClassWeights, one_for_each_output
 
 
@@ -35,6 +38,7 @@ class Table:
         else:
             parts = {"x": x, "y": y, "sample_weight": one_for_each_output(sample_weight, y)}
             parts = {name: part for name, part in parts.items() if part is not None}
+        _refuse_sequences(x, y)
         columns = {
             name: column for root, part in parts.items() for name, column in _columns(part, root, for_function).items()
         }
@@ -53,6 +57,15 @@ class Table:
         weights.check(y, sample_weight)
         leaves, tree = nests.flatten((x, y, ClassWeightColumn(y, weights)))
         return replace(self, tree=tree, leaves=leaves)
+
+    def lanes(self) -> Lanes | None:
+        """Return how to shuffle these rows, unless they can be shuffled one by one."""
+        chunked = [chunking for column in self.columns if (chunking := column.chunking)]
+        return Lanes.of(len(self.rows), sum(size for size, _ in chunked), max(chunked)[1]) if chunked else None
+
+    def prepared(self, order: Lanes | bool) -> "Table":
+        """Return a table for one thread to read: by lanes, shuffled row by row, or in turn."""
+        return replace(self, leaves=[None if leaf is None else leaf.prepared(self.rows, order) for leaf in self.leaves])
 
     def first(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count])
@@ -84,7 +97,10 @@ class Table:
 class Order:
     """The rows of each lap: a pure function of the seed and the lap, so that a resumed run finds its place."""
 
-    def __init__(self, rows: range, batch_size: int, shuffle: bool | str, seed: int) -> None:
+    def __init__(
+        self, rows: range, batch_size: int, shuffle: bool | str, seed: int, lanes: Lanes | None = None
+    ) -> None:
+        self._lanes = lanes
         self._rows, self._batch_size, self._shuffle, self._seed = rows, batch_size, shuffle, seed
         self._latest: tuple[int, np.ndarray] | None = None
 
@@ -106,10 +122,31 @@ class Order:
         return latest[1][start:stop]
 
     def _permute(self, rows: range, *key: int) -> np.ndarray:
-        order = np.arange(rows.start, rows.stop, dtype=np.int32 if rows.stop < 2**31 else np.int64)
         # RandomState, because NumPy promises never to change its stream, and checkpoints outlive upgrades.
-        np.random.RandomState(np.random.PCG64([self._seed, *key])).shuffle(order)
+        random = np.random.RandomState(np.random.PCG64([self._seed, *key]))
+        if self._lanes:
+            return self._lanes.order(rows, random)
+        order = np.arange(rows.start, rows.stop, dtype=np.int32 if rows.stop < 2**31 else np.int64)
+        random.shuffle(order)
         return order
+
+
+def _refuse_sequences(x: Any, y: Any) -> None:
+    """A list of arrays is a model's inputs. But if they differ in length, with a label for each, they are rows."""
+    for name, value in {"x": x, "y": y}.items():
+        if not isinstance(value, (list, tuple)) or not all(isinstance(row, (list, np.ndarray)) for row in value):
+            continue
+        if len(lengths := {len(row) for row in value if getattr(row, "ndim", 1)}) < 2:
+            continue
+        other = y if name == "x" else x
+        are_numbers = all(isinstance(row, list) and not (row and is_array(row[0]) and np.ndim(row[0])) for row in value)
+        others_rows = len(other) if isinstance(other, (list, tuple, np.ndarray)) and np.iterable(other) else None
+        if are_numbers or len(lengths) > 2 or others_rows == len(value) not in lengths:
+            raise ValueError(
+                f"`{name}` is a list of {len(value):,} sequences of different lengths, from {min(lengths):,} to "
+                f"{max(lengths):,}. If they are several inputs, each needs the same number of rows. If they are the "
+                f"samples: {RAGGED_ADVICE[0].lower()}{RAGGED_ADVICE[1:]}"
+            )
 
 
 def _columns(nest: Any, root: str, for_function: bool) -> dict[str, Column | None]:

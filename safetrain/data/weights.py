@@ -7,7 +7,9 @@ import keras
 import numpy as np
 
 from safetrain.data import nests
-from safetrain.data.columns import Column, Rows, as_numpy
+from safetrain.data.column import Column, Rows
+from safetrain.data.columns import as_numpy
+from safetrain.data.lanes import Lanes
 from safetrain.data.layout import Form
 
 
@@ -52,6 +54,9 @@ class ClassWeightColumn(Column):
             raise ValueError("`class_weight` needs dense labels. Pass `sample_weight` instead.")
         self._labels, self._weights = labels, weights
         self.form = Form.of(np.empty(0, keras.config.floatx()))._replace(shape=labels.form.shape[:-1] or (len(labels),))
+
+    def prepared(self, rows: range, order: Lanes | bool) -> Column:
+        return ClassWeightColumn(self._labels.prepared(rows, order), self._weights)
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [self._weights.of(self._labels.gather(rows)[0])]

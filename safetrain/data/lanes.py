@@ -1,0 +1,65 @@
+"""The shuffle of data that is cheap to read only in runs of neighbouring rows, as chunked files are.
+
+The rows are cut into equal lanes, and every stretch of a lap draws from all lanes alike. So a file that is sorted by
+class gives each batch the mix of the whole. A lane visits its runs in a random order, and only its present one is held.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+_MIB = 1 << 20
+# Data up to this size is held whole and shuffled row by row. Of more, this much is held, or twice if chunks are large.
+WINDOW_BYTES = 64 * _MIB
+_LEAST_LANES, _MOST_LANES = 16, 1024
+_ENOUGH_LANES = 32
+_LEAST_RUN_BYTES = _MIB // 4
+# Rows change places within stretches of this share of a run, so few lanes need two runs at once.
+_STRETCHES_A_RUN = 32
+# A run that is used up shows as such only when its lane has moved on by some rows.
+_SPARE_ROWS = 3
+
+
+class Lanes(NamedTuple):
+    """A number of lanes, and the length of a run. Checkpoints store it, so `order` must never change."""
+
+    lanes: int
+    run_rows: int
+
+    @classmethod
+    def of(cls, rows: int, row_bytes: int, chunk_rows: int) -> "Lanes | None":
+        """Return None if the rows are few enough to be held, or so large that each is worth a read."""
+        if rows * row_bytes <= WINDOW_BYTES:
+            return None
+        run = chunk_rows * -(-_LEAST_RUN_BYTES // (chunk_rows * row_bytes))
+        # Mixing comes before speed: a chunk that is too large is read once for each of its runs.
+        run = -(-run // -(-run * row_bytes * _LEAST_LANES // (2 * WINDOW_BYTES)))
+        fitting = WINDOW_BYTES // ((run + _SPARE_ROWS) * row_bytes)
+        lanes = max(_LEAST_LANES, min(max(fitting, min(2 * fitting, _ENOUGH_LANES)), _MOST_LANES))
+        return cls(min(lanes, rows), run) if run > 1 else None
+
+    @property
+    def runs_held(self) -> int:
+        return self.lanes + max(self.lanes // 8, self.lanes * _SPARE_ROWS // self.run_rows) + 2
+
+    def order(self, rows: range, random: np.random.RandomState) -> np.ndarray:
+        """Return a lap's rows. It allocates little beside them."""
+        order = np.empty(len(rows), np.int32 if rows.stop < 2**31 else np.int64)
+        start = rows.start
+        for place in random.permutation(self.lanes):  # the first places have a row more, which ends the lap
+            lane = order[place :: self.lanes]
+            lane[:] = self._lane(start, start + len(lane), order.dtype, random)
+            start += len(lane)
+        stretch = self.lanes * max(1, self.run_rows // _STRETCHES_A_RUN)
+        for start in range(0, len(order), stretch):
+            random.shuffle(order[start : start + stretch])
+        return order
+
+    def _lane(self, start: int, stop: int, dtype: np.dtype, random: np.random.RandomState) -> np.ndarray:
+        edges = [start, *range(start - start % self.run_rows + self.run_rows, stop, self.run_rows), stop]
+        runs = [np.arange(*pair, dtype=dtype) for pair in itertools.pairwise(edges)]
+        for run in runs:
+            random.shuffle(run)
+        lane = np.concatenate([runs[number] for number in random.permutation(len(runs))])
+        return np.roll(lane, random.randint(self.run_rows))  # or all lanes would move on to a new run at once
