@@ -1,6 +1,7 @@
 """SafeTrainer: arguments in, History out."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from safetrain.data import nests
 from safetrain.data.buckets import Padder, check_buckets
 from safetrain.data.feed import Feed
 from safetrain.data.layout import Layout
-from safetrain.data.sources import open_feed
+from safetrain.data.sources import Batching, open_feed
 from safetrain.data.weights import ClassWeights
 from safetrain.loop import fit_arguments, own_methods
 from safetrain.loop.blocks import first_layouts
@@ -23,9 +24,12 @@ from safetrain.loop.callback_model import host_of
 from safetrain.loop.evaluate import evaluate
 from safetrain.loop.fit_arguments import FitArguments, HeldOut
 from safetrain.loop.fit_setup import open_fit
-from safetrain.loop.predict import as_result, predict
+from safetrain.loop.outputs import Destination
+from safetrain.loop.predict import Prediction, as_result, inputs_in_batches, predict_in_batches
+from safetrain.loop.scene import LoopScene
 from safetrain.loop.validation import OwnEvaluate
 from safetrain.memory import MemoryGuard, Size
+from safetrain.memory.guard import watching
 from safetrain.messages import warn
 from safetrain.resume.schedule import Schedule
 from safetrain.resume.series import CheckpointOptions, Series
@@ -208,8 +212,11 @@ class SafeTrainer:
         if kwargs:
             raise ValueError(f"Arguments not recognized: {sorted(kwargs)}. `evaluate` takes those of Keras's.")
         runner, host = self._runners.test("`evaluate`"), host_of(self.model)
-        data = runner.step.batch_rules.data(x, y, sample_weight)
-        with self._one_pass("evaluate", runner, data, batch_size, steps) as (feed, layouts):
+        data, how = (
+            runner.step.batch_rules.data(x, y, sample_weight),
+            self._one_pass_batching(runner, batch_size, steps),
+        )
+        with self._one_pass("evaluate", runner, data, how) as (feed, layouts, _):
             hooks = callback_list(callbacks, host, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps)
             logs = evaluate(host, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard.check)
         return logs if return_dict else runner.step.in_order(logs)
@@ -222,14 +229,26 @@ class SafeTrainer:
         verbose: int | str = "auto",
         steps: int | None = None,
         callbacks: Any = None,
+        *,
+        out: Any = None,
     ) -> Any:
-        """Return the model's outputs, as `keras.Model.predict` does."""
-        runner = self._runners.predict("predict")
-        with self._one_pass("predict", runner, runner.step.batch_rules.data(x), batch_size, steps) as (feed, layouts):
-            hooks = callback_list(
-                callbacks, self.model, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps
-            )
-            return predict(self.model, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard)
+        """Return the model's outputs, as `keras.Model.predict` does.
+
+        With `out`, they are written to that array, or nest of arrays, which is returned. It may be anything that takes
+        slices, such as a memory map or an array of h5py or zarr.
+        """
+        return self._predict(x, batch_size, verbose, steps, callbacks, out=out)
+
+    def iter_predict(self, x: Any, batch_size: int | None = None, steps: int | None = None) -> Iterator[Any]:
+        """Yield the model's outputs in order, a batch at a time, and keep none.
+
+        If the model has a `predict` of its own, that is called on each batch.
+        """
+        runner = self._runners.predict("iter_predict")
+        data, how = runner.step.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
+        if own_methods.is_due(self.model, "predict"):
+            return self._own_predictions(data, dataclasses.replace(how, buckets=None, sharing=None))
+        return self._predictions(runner, data, how)
 
     @_through_the_models_own
     def train_on_batch(
@@ -284,6 +303,11 @@ class SafeTrainer:
         methods = self._landing()
         if name == "fit" and "drop_remainder" in kwargs and not own_methods.names(self.model.fit, "drop_remainder"):
             methods["fit"] = functools.partial(methods["fit"], drop_remainder=kwargs.pop("drop_remainder"))
+        lacks_out = name == "predict" and not own_methods.names(self.model.predict, "out")
+        if lacks_out and (out := kwargs.pop("out", None)) is not None:
+            # It may change what Keras's method returns, or call that twice, so only its result can go to `out`.
+            to, methods["predict"] = Destination(out), functools.partial(self._predict, on_disk=True)
+            return to.write_whole(own_methods.call(self.model, name, methods, *args, **kwargs)[0])
         result, reached = own_methods.call(self.model, name, methods, *args, **kwargs)
         if name == "fit" and "fit" not in reached and (self._checkpoints.directory or not reached):
             warn(
@@ -302,18 +326,57 @@ class SafeTrainer:
             self._last_ending = fit.checkpointer.ending
         return getattr(fit.run.model, "history", None)
 
+    def _predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+        *,
+        out: Any = None,
+        on_disk: bool = False,
+    ) -> Any:
+        runner, to = self._runners.predict("predict"), None if out is None else Destination(out)
+        data, how = runner.step.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
+        with self._one_pass("predict", runner, data, how) as (feed, layouts, scene):
+            hooks = callback_list(
+                callbacks, self.model, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps
+            )
+            prediction = Prediction(runner, feed, self._guard, to=to, on_disk=on_disk)
+            scene.output_bytes = prediction.nbytes
+            return prediction.make(self.model, hooks, lambda: runner.prepare(layouts, feed.steps))
+
+    def _predictions(self, runner: Runner, data: Any, how: Batching) -> Iterator[Any]:
+        with self._one_pass("iter_predict", runner, data, how) as (feed, layouts, _):
+            runner.prepare(layouts, feed.steps)
+            yield from predict_in_batches(runner, feed, self._guard)
+
+    def _own_predictions(self, data: Any, how: Batching) -> Iterator[Any]:
+        own = self.model.predict
+        takes = {name for name in ("batch_size", "verbose") if own_methods.accepts(own, name)}
+        with open_feed(data, how) as feed:
+            first_layouts(feed, "x")
+            for x, rows in inputs_in_batches(feed):
+                options = {"batch_size": rows, "verbose": 0}
+                yield self._call_own("predict", (x,), {name: options[name] for name in takes})
+
+    def _one_pass_batching(self, runner: Runner, batch_size: Any, steps: Any) -> Batching:
+        batch_size, steps = arguments.optional_count("batch_size", batch_size), arguments.step_cap("steps", steps)
+        return runner.step.batch_rules.batching(batch_size, steps)
+
     @contextlib.contextmanager
     def _one_pass(
-        self, name: str, runner: Runner, data: Any, batch_size: Any, steps: Any
-    ) -> Iterator[tuple[Feed, list[Layout]]]:
-        rules, workers = runner.step.batch_rules, runner.step.workers
-        how = rules.batching(arguments.optional_count("batch_size", batch_size), arguments.step_cap("steps", steps))
+        self, name: str, runner: Runner, data: Any, how: Batching
+    ) -> Iterator[tuple[Feed, list[Layout], LoopScene]]:
+        workers = runner.step.workers
         with activity.running(name), workers.watching_peers(), open_feed(data, how) as feed:
             workers.require_same(
                 {"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps}
             )
             self._guard.require(feed.source.nbytes, "the batches")
-            yield feed, first_layouts(feed, "x")
+            with watching(self._guard, scene := LoopScene([feed])):
+                yield feed, first_layouts(feed, "x"), scene
 
     def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
         rules = runner.step.batch_rules

@@ -14,6 +14,8 @@ SIGNATURES = {
     "SafeTrainer": "(model=None, *, train_step=None, eval_step=None, track=(), jit='auto', run_eagerly=False, "
     "max_traces=8, buckets=None, memory_limit='auto', checkpoint_dir=None, checkpoint_every='epoch', resume=True, "
     "seed=None)",
+    "SafeTrainer.predict": "(self, x, batch_size=None, verbose='auto', steps=None, callbacks=None, *, out=None)",
+    "SafeTrainer.iter_predict": "(self, x, batch_size=None, steps=None)",
     "SafeTrainer.snapshot": "(self)",
     "SafeTrainer.restore": "(self, snapshot)",
     "SafeTrainer.close": "(self)",
@@ -49,7 +51,9 @@ def test_a_signature_is_as_released(name):
 
 @pytest.mark.parametrize("name", ["fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"])
 def test_a_method_has_the_arguments_of_keras(name):
-    ours = spelled(getattr(safetrain.SafeTrainer, name)).replace(", drop_remainder=False", "")
+    ours = (
+        spelled(getattr(safetrain.SafeTrainer, name)).replace(", drop_remainder=False", "").replace(", *, out=None", "")
+    )
     assert ours == spelled(getattr(keras.Model, name))
 
 

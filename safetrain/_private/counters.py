@@ -18,6 +18,7 @@ _CLASSES = {
     "BaseResourceVariable": "ops.resource_variable_ops",
     "OwnedIterator": "data.ops.iterator_ops",
     "CacheDataset": "data.ops.cache_op",
+    "_ShuffleDataset": "data.ops.shuffle_op",
     "_RepeatDataset": "data.ops.repeat_op",
     "_TakeDataset": "data.ops.take_op",
 }
@@ -138,6 +139,32 @@ def memory_caches(iterator: Any) -> list[Cache]:
                 length = _length(dataset)
             caches.append(Cache(length, dataset.element_spec, repeated))
     return caches
+
+
+class Buffer(NamedTuple):
+    """A stage of a pipeline that keeps elements in memory."""
+
+    kind: str  # "shuffle" or "cache"
+    length: int | None  # at most, if that is known
+    element_spec: Any
+
+
+@optional([])
+def buffers(dataset: Any) -> list[Buffer]:
+    """Return each `shuffle()`, and each `cache()` in memory, of a pipeline."""
+    found = [buffer for source in dataset._inputs() for buffer in buffers(source)]
+    is_shuffle = isinstance(dataset, tf_class("_ShuffleDataset"))
+    if (is_shuffle or isinstance(dataset, tf_class("CacheDataset"))) and _is_eager(dataset):
+        with loaded("eager.context").eager_mode():
+            bounds = [int(dataset.cardinality()), int(dataset._buffer_size) if is_shuffle else -1]
+        if is_shuffle or not dataset._filename.numpy():
+            length = min((bound for bound in bounds if bound >= 0), default=None)
+            found.append(Buffer("shuffle" if is_shuffle else "cache", length, dataset.element_spec))
+    return found
+
+
+def dataset_of(iterator: Any) -> Any:
+    return getattr(iterator, "_dataset", None)
 
 
 def _is_eager(dataset: Any) -> bool:

@@ -1,6 +1,8 @@
 """TensorFlow's private names for looking inside a `tf.data` pipeline without running it."""
 
+import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +12,9 @@ import tensorflow as tf
 from safetrain._private.access import Module, needed, optional
 
 config = Module("tensorflow.python.framework.config")
+cancellation = Module("tensorflow.python.eager.cancellation")
+context = Module("tensorflow.python.eager.context")
+execute = Module("tensorflow.python.eager.execute")
 
 _IGNORE = 1  # ExternalStatePolicy
 _DEFINING = ("_tensors", "_start", "_stop", "_step", "_count", "_batch_size", "_index", "_num_shards")
@@ -121,6 +126,27 @@ def restored_iterator(dataset: tf.data.Dataset, state: bytes | None) -> Any:
     iterator, serialized = iter(dataset.with_options(options)), tf.io.parse_tensor(state, tf.variant)
     tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=serialized)
     return iterator
+
+
+@optional(None)
+def cancel(iterator: Any) -> None:
+    """End an iterator for good, even while another thread waits for it. It stops when it next calls a function.
+
+    TensorFlow passes the cancelling of any one request on to the whole iterator, so this makes a request to cancel.
+    """
+    manager = cancellation.CancellationManager()
+    types = [dtype.as_datatype_enum for dtype in iterator._flat_output_types]
+    attributes = ("output_types", types, "output_shapes", iterator._flat_output_shapes)
+    request = (b"IteratorGetNext", len(types), [iterator._iterator_resource], attributes, context.context(), manager)
+    run = execute.execute_with_cancellation
+
+    def ask() -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            run(*request)
+
+    (asking := threading.Thread(target=ask, name="safetrain-cancel", daemon=True)).start()
+    asking.join(0.02)  # a request that is cancelled before it begins does nothing
+    manager.start_cancel()
 
 
 def seeds_in(state: bytes) -> int:

@@ -119,7 +119,7 @@ class ArraySource(Source):
 
     @property
     def resident_bytes(self) -> int:
-        return sum(column.resident_bytes for column in self._table.columns)
+        return sum({column.resident_bytes for column in self._table.columns})  # views of one array count once
 
     @property
     def nbytes(self) -> int:

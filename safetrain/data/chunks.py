@@ -57,6 +57,8 @@ class Source(abc.ABC):
     gathers_own_share = False
     """Whether, among several workers, its tensors hold only this one's rows of each batch."""
 
+    starts_processes = False
+
     @property
     def batches(self) -> int | None:
         """How many batches a lap has, if that is known."""
@@ -82,6 +84,9 @@ class Source(abc.ABC):
 
     def pause(self) -> None:  # noqa: B027
         """Wait until no thread is running the user's Python."""
+
+    def end_wait(self) -> None:  # noqa: B027
+        """From another thread: make any reading, now or later, raise `WaitEnded`."""
 
     def state(self, index: int, unread: int) -> dict[str, Any]:
         """Return what a checkpoint at batch `index` must hold. Of the last chunk, `unread` batches remain."""

@@ -28,11 +28,10 @@ class DenseColumn(Column):
 
     @property
     def resident_bytes(self) -> int:
-        owner: Any = self._array
-        while isinstance(owner, np.ndarray) and owner.base is not None:
-            owner = owner.base
-        is_copy = not isinstance(owner, mmap.mmap) and 0 not in self._array.strides[:1]
-        return self._array.nbytes * is_copy
+        whole = self._array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        return 0 if isinstance(whole.base, mmap.mmap) else whole.nbytes
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         if self.form.dtype == tf.string:

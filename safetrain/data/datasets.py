@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from safetrain._private import datasets
 from safetrain.data.bookmarks import MOST_BYTES, Bookmarks
 from safetrain.data.chunks import Chunk, Return
 from safetrain.data.layout import Layout
@@ -37,11 +38,21 @@ class DatasetSource(StreamSource):
     def survey(self) -> Survey:
         return Survey(self.given)
 
+    @property
+    def resident_bytes(self) -> int:
+        tensors = (tensor for stage in self.survey.stages for tensor in datasets.defining_tensors(stage))
+        return sum((each.shape.num_elements() or 0) * each.dtype.size for each in tensors if each.dtype != tf.string)
+
     def keep_place(self, *, often: bool) -> None:
         self._bookmarks, self._is_checkpointed = Bookmarks(self.survey), often
 
     def layouts(self, most: int) -> list[Layout]:
-        layouts = super().layouts(most)
+        find = functools.partial(super().layouts, most)
+        if self._iterator is None and self.survey.shuffles:  # a buffer that is too large may never let this thread go
+            self._iterator = self._open()
+            layouts = self._result(self._in_background(find))
+        else:
+            layouts = find()
         if self._bookmarks and self._is_checkpointed and layouts and self._handed_out == 0:
             size = sum(form.nbytes for form in layouts[0].forms if form.dense and None not in form.shape)
             is_bounded = self.survey.state_bytes(size, layouts[0].rows or 1) <= MOST_BYTES
@@ -132,6 +143,10 @@ class DatasetSource(StreamSource):
         self._bookmarks = None
         vars(self).pop("survey", None)
         del self.given
+
+    def _break_in(self) -> None:
+        if isinstance(iterator := self._iterator, tf.data.Iterator):
+            datasets.cancel(iterator)
 
     def _open(self) -> Iterator[Any]:
         if self._bookmarks:

@@ -36,7 +36,11 @@ class Feed:
         self.counted: int | None = None
         """The length of the last whole lap."""
         self.ran_out = False
+        self.steps_since_largest = 0
+        """How many batches it has given since the first of the largest, counting that one."""
         self._rest: Chunk | None = None
+        self._last_layout: Layout | None = None
+        self._largest = -1
 
     @property
     def steps(self) -> int | None:
@@ -89,6 +93,7 @@ class Feed:
         chunk, self._rest = chunk.split(most)
         self.index += chunk.steps
         self.step += chunk.steps
+        self._note_size(chunk)
         return chunk
 
     def end_epoch(self) -> None:
@@ -119,6 +124,13 @@ class Feed:
     def _read(self, singly: bool) -> Chunk | None:
         chunk = self.source.read(self._budget, singly=singly)
         return self._sharing.chunk(chunk, is_cut=self.source.gathers_own_share) if chunk and self._sharing else chunk
+
+    def _note_size(self, chunk: Chunk) -> None:
+        if chunk.layout != self._last_layout:
+            self._last_layout = chunk.layout
+            if (size := sum(form.nbytes for form in chunk.layout.forms)) > self._largest:
+                self._largest, self.steps_since_largest = size, 0
+        self.steps_since_largest += chunk.steps
 
     def _next_lap(self, whole: bool) -> None:
         if whole and self.index:

@@ -39,6 +39,7 @@ class PyDatasetSource(StreamSource):
     ) -> None:
         super().__init__(prepare)
         self.given, self._shuffle, self._seed, self._training = dataset, shuffle, seed, training
+        self.starts_processes = dataset.use_multiprocessing and dataset.workers > 0
         self._budget: int | None = None
         self._workers: Executor | None = None
         self._begun = self._is_checkpointed = False

@@ -2,6 +2,8 @@
 
 import abc
 import collections
+import concurrent.futures
+import contextlib
 import itertools
 import queue
 import threading
@@ -15,6 +17,9 @@ from safetrain.data.batches import Batch, stack
 from safetrain.data.buckets import Padder
 from safetrain.data.chunks import Chunk, Return, Source
 from safetrain.data.layout import Layout
+from safetrain.memory.interrupter import raise_in
+from safetrain.memory.usage import Trimmer
+from safetrain.memory.watch import WaitEnded
 
 
 class Prepare(NamedTuple):
@@ -35,6 +40,8 @@ class Prepare(NamedTuple):
 # A slow source hands over what it has after this long, so that the bar, the guard and Ctrl-C stay alive.
 _COLLECT_SECONDS = 0.05
 _JOIN_SECONDS = 5.0
+_SECONDS_TO_END_A_WAIT = 0.2
+_STILL_READING = "The pipeline can't be cancelled, and goes on reading until this process ends."
 
 
 class _Reader:
@@ -50,9 +57,9 @@ class _Reader:
         self._jobs.put((job, future))
         return future
 
-    def close(self) -> None:
+    def close(self, *, waits: bool) -> None:
         self._jobs.put(None)
-        self._thread.join(_JOIN_SECONDS)
+        self._thread.join(_JOIN_SECONDS * waits)
 
     def _work(self) -> None:
         for job, future in iter(self._jobs.get, None):
@@ -77,6 +84,10 @@ class StreamSource(Source):
         self._reader: _Reader | None = None
         self._ahead: Future[Chunk | None] | None = None
         self._races_with_hooks = False
+        self._trim = Trimmer()
+        self._puller: int | None = None
+        self._wait_ended: float | None = None
+        self._is_stuck = False
 
     @abc.abstractmethod
     def _open(self) -> Iterator[Any]:
@@ -91,23 +102,44 @@ class StreamSource(Source):
         return [batch.layout for batch in self._waiting]
 
     def seek(self, lap: int, index: int = 0) -> None:
+        had_buffers = self._iterator is not None
         self._forget()
         self._lap, self._index = lap, index
+        if had_buffers:  # left to malloc, they stay in the arenas of threads that the next lap doesn't use
+            self._trim()
+
+    def end_wait(self) -> None:
+        self._wait_ended = time.monotonic()
+        self._break_in()
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         ahead, self._ahead = self._ahead, None
-        chunk = ahead.result() if ahead else self._collect(1 if singly else budget)
+        chunk = self._result(ahead) if ahead else self._collect(1 if singly else budget)
         if chunk is not None and budget != chunk.steps and not (singly and self._races_with_hooks):
             most = 1 if singly else budget and budget - chunk.steps
-            self._reader = self._reader or _Reader()
-            self._ahead = self._reader.submit(lambda: self._collect(most))
+            self._ahead = self._in_background(lambda: self._collect(most))
         return chunk
 
     def close(self) -> None:
         if self._reader:
-            self._reader.close()
+            self._reader.close(waits=not self._is_stuck)
         self._reader = self._ahead = None
         self._forget()
+
+    def _break_in(self) -> None:
+        if (thread := self._puller) is not None:
+            raise_in(thread, WaitEnded)
+
+    def _in_background(self, job: Callable[[], Any]) -> Future[Any]:
+        self._reader = self._reader or _Reader()
+        return self._reader.submit(job)
+
+    def _result(self, future: Future[Any]) -> Any:
+        while not _is_done_within(future, _COLLECT_SECONDS):
+            if self._wait_ended and time.monotonic() > self._wait_ended + _SECONDS_TO_END_A_WAIT:
+                self._is_stuck = True
+                raise WaitEnded(_STILL_READING)
+        return future.result()
 
     def _wait_for_reader(self) -> None:
         if self._ahead:
@@ -124,15 +156,22 @@ class StreamSource(Source):
             return False
         if self._iterator is None:
             self._iterator = self._open()
+        batch = None
         try:
-            self._waiting.append(self._prepare(next(self._iterator)))
+            self._puller = threading.get_ident()
+            batch = None if self._wait_ended else self._prepare(next(self._iterator))
         except StopIteration:
             self._iterator = iter(())
-            return False
         except Exception as error:
             self._failure = error
-            return False
-        return True
+        finally:
+            self._puller = None
+        if self._wait_ended:  # a cancelled pipeline may fail, end, or give a short batch
+            self._failure = WaitEnded()
+        elif batch is not None:
+            self._waiting.append(batch)
+            return True
+        return False
 
     def _collect(self, most: int | None) -> Chunk | None:
         if not (self._waiting or self._pull()):
@@ -176,7 +215,7 @@ class LoaderSource(StreamSource):
 
     def __init__(self, loader: Iterable[Any], prepare: Prepare) -> None:
         super().__init__(prepare)
-        self._loader = loader
+        self._loader, self.starts_processes = loader, bool(getattr(loader, "num_workers", 0))
 
     @property
     def batches(self) -> int | None:
@@ -246,6 +285,12 @@ class NoData(Source):
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk:
         return Chunk(self._LAYOUT, [], True, 0, self._LAYOUT.capacity)
+
+
+def _is_done_within(future: Future[Any], seconds: float) -> bool:
+    with contextlib.suppress(concurrent.futures.TimeoutError):
+        future.exception(seconds)
+    return future.done()
 
 
 def discard(iterator: Iterator[Any], most: int | None, progress: Callable[[], None]) -> int:

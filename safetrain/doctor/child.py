@@ -102,9 +102,8 @@ class Doctor:
         except MemoryLimitError as error:
             self._stop("memory", str(error).partition(". ")[0])
         except Exception:  # it must not surface in the script, which might handle it
-            traceback.print_exc()
-            self._done = self._stopped = True
-            self._save("failed", "the doctor itself did, with the traceback above")
+            self._stopped = True
+            self._give_up()
         else:
             if self._examination.clock >= self._seconds:
                 self._stop("time", "")
@@ -118,9 +117,18 @@ class Doctor:
 
     def _finish(self, ending: str, error: str, frames: Sequence[types.FrameType]) -> None:
         self._save(ending, error)
-        self._examination.conclude(frames, returned=ending == "finished")
-        self._save(ending, error)
+        try:
+            self._examination.conclude(frames, returned=ending == "finished")
+        except Exception:
+            self._give_up()
+        else:
+            self._save(ending, error)
+            self._done = True
+
+    def _give_up(self) -> None:
+        traceback.print_exc()
         self._done = True
+        self._save("failed", "the doctor itself did, with the traceback above")
 
     def _save(self, ending: str, error: str) -> None:
         samples = self._examination.recorder.samples

@@ -8,6 +8,8 @@ from types import FrameType
 from typing import NamedTuple
 
 from safetrain.doctor.diagnosis import Diagnosis, locate
+from safetrain.leaks.census import take_census
+from safetrain.leaks.holders import Held
 from safetrain.leaks.recorder import Recorder, is_importing
 from safetrain.leaks.sites import LineTracer, Site, here, user_frames
 from safetrain.leaks.verdict import Verdict, judge
@@ -78,6 +80,7 @@ class Examination:
         window, earlier = self.recorder.current, self.recorder.windows
         if window is None:
             return
+        suspects = self._suspects()
         if returned:  # the very end is a last evaluation, saving and cleaning up
             del window.samples[len(window.samples) * 9 // 10 + 1 :]
         if self._is_long_enough(window) and not (earlier and window.span < earlier[-1].span / 4):
@@ -88,8 +91,23 @@ class Examination:
                 self._verdict = verdict
             elif not self._verdict.leaking:
                 self._verdict = verdict if verdict.leaking or window.growth() else _TOO_SHORT
+        if suspects and self._were_replaced(suspects, frames):
+            name = suspects[0].name
+            self._verdict = Verdict(None, note=f"`{name}` grew and was then replaced, as when data is loaded.")
         if not returned and not self._stage.training and self._verdict.leaking is False:
-            self._verdict = _TOO_SHORT  # it may still be preparing
+            filling = f"{self._verdict.note} " if self._verdict.is_filling else ""
+            self._verdict = Verdict(None, note=filling + _TOO_SHORT.note)  # it may still be preparing
+
+    def _suspects(self) -> list[Held]:
+        """Return what the verdict so far blames most, unless training has begun, when nothing is being loaded."""
+        if self._stage.training or not (self._verdict.causes and self.recorder.census):
+            return []
+        return [held for held in self.recorder.census.names.values() if held.name == self._verdict.causes[0][0].subject]
+
+    def _were_replaced(self, suspects: Sequence[Held], frames: Sequence[FrameType]) -> bool:
+        """Tell whether their names now stand for things of another kind, as after `x = np.stack(x)`."""
+        names = take_census(None, frames, None, skip=self.recorder.calls.graphs).names
+        return all(held.path in names and names[held.path].kind is not held.kind for held in suspects)
 
     def _survey_if_due(self, frame: FrameType | None) -> None:
         stage = _Stage("tensorflow" in sys.modules, self.recorder.calls.totals["steps"] >= _WARM_UP_STEPS)

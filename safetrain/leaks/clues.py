@@ -4,9 +4,9 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from safetrain._private import counters
+from safetrain.leaks import buffers
 from safetrain.leaks.calls import Seen, Tally
 from safetrain.leaks.census import Census
 from safetrain.leaks.holders import Held
@@ -40,11 +40,15 @@ class Clue:
         return self.cause in ("graph-growth", "xla-recompiling") or (self.cause == "retracing" and self.least > 0)
 
 
-def gather(seen: Seen, before: Census, after: Census, steps: int) -> list[Clue]:
-    """Return the clues, the likeliest owner of unexplained growth first."""
+def gather(seen: Seen, before: Census, after: Census, steps: int, *, has_waited: bool) -> list[Clue]:
+    """Return the clues, the likeliest owner of unexplained growth first.
+
+    A window that `has_waited` went mostly on one call into TensorFlow.
+    """
     holders = list(_holders(before, after))
     return [
         *_tapes(seen, before, after),
+        *(_shuffle_buffers(before, after) if has_waited else ()),
         *_dataset_caches(before, after, steps),
         *_graph_growth(seen),
         *_xla(seen),
@@ -187,14 +191,16 @@ def _dataset_caches(before: Census, after: Census, steps: int) -> Iterator[Clue]
                 yield Clue("dataset-cache", 0, math.inf, evidence, fix, patterns=(r"\.cache\(",))
             elif steps < length:
                 evidence = f"A dataset's `cache()` is still filling, and stops at {length:,} elements"
-                yield Clue(BOUNDED, 0, 2 * length * _element_bytes(spec), evidence, "")
+                yield Clue(BOUNDED, 0, 2 * length * buffers.element_bytes(spec), evidence, "")
 
 
-def _element_bytes(spec: Any) -> float:
-    if isinstance(spec, tuple | dict):
-        return sum(map(_element_bytes, spec.values() if isinstance(spec, dict) else spec))
-    count = spec.shape.num_elements() if type(spec).__name__ == "TensorSpec" and spec.dtype.is_numeric else None
-    return math.inf if count is None else count * spec.dtype.size + 512
+def _shuffle_buffers(before: Census, after: Census) -> Iterator[Clue]:
+    # A shuffle gives nothing until it is full, and grows no more after that.
+    for dataset in filter(lambda each: each is not None, map(counters.dataset_of, after.iterators | before.iterators)):
+        for buffer in counters.buffers(dataset):
+            if buffer.kind == "shuffle":
+                cause = UNSURE if buffer.length is None else BOUNDED
+                yield Clue(cause, 0, 2 * buffers.bytes_when_full(buffer), buffers.filling(buffer), "")
 
 
 def _holders(before: Census, after: Census) -> Iterator[Clue]:
@@ -227,10 +233,14 @@ def _can_pile_up(held: Held | None, before: Census) -> bool:
 
 def _holder_clue(old: Held, held: Held, nbytes: float, opaque: bool) -> Clue:
     name, most = held.name, math.inf if opaque else 2 * nbytes
+    if held.kind is not old.kind and old.length is not None:
+        evidence = f"`{name}` was a {old.kind.__name__} and is now a {held.kind.__name__}, as when data is loaded"
+        return Clue(UNSURE, nbytes, math.inf, evidence, "")
     if held.max_length is not None and held.length and held.length != old.length:
         full = format_size(int(held.nbytes / held.length * held.max_length))
         return Clue(BOUNDED, nbytes, most, f"`{name}` is filling, and stops at {held.max_length:,} items ({full})", "")
-    items = f", from {old.length:,} to {held.length:,} items" if held.length != old.length and old.length else ""
+    is_longer = old.length and held.length and held.length != old.length
+    items = f", from {old.length:,} to {held.length:,} items" if is_longer else ""
     evidence = f"The {held.kind.__name__} `{name}` keeps growing{items}"
     if issubclass(held.kind, list):
         fix = f"Keep only numbers, `{name}.append(float(loss))`, or bound it: `collections.deque(maxlen=100)`"

@@ -13,6 +13,7 @@ from safetrain.leaks import clues
 from safetrain.leaks.calls import Calls
 from safetrain.leaks.census import Census, take_census
 from safetrain.leaks.counts import read_counts
+from safetrain.leaks.waits import Waits
 from safetrain.leaks.window import BLOCK_BYTES, Sample, Window
 from safetrain.memory import live_heap, memory_usage, trim
 
@@ -33,6 +34,7 @@ class Recorder:
         self._root = root
         self._hooks: Hooks | None = None
         self._process = psutil.Process()
+        self._waits = Waits()
 
     def __enter__(self) -> "Recorder":
         return self
@@ -47,6 +49,7 @@ class Recorder:
         """Record the memory, and start listening to TensorFlow if it has been imported by now."""
         if self._hooks is None and counters.loaded("framework.ops") and not is_importing("tensorflow"):
             self._hooks = Hooks(self.calls)
+        self._waits.look(at)
         self.samples.append(self._measure(at))
         if self.current is not None:
             self.current.samples.append(self.samples[-1])
@@ -67,10 +70,11 @@ class Recorder:
             if window.gauge() == "used":
                 trim()
                 window.trimmed = window.collected.used - memory_usage()
-        seen = self.calls.take()
+        seen, longest_wait = self.calls.take(), self._waits.take_longest()
         self.census = take_census(self._root, frames, before, skip=self.calls.graphs)
         if window is not None and before is not None:
-            window.clues = clues.gather(seen, before, self.census, self.calls.totals["steps"])
+            has_waited = longest_wait > window.span / 2
+            window.clues = clues.gather(seen, before, self.census, self.calls.totals["steps"], has_waited=has_waited)
             self.windows.append(window)
         del before, seen  # or the next window would start with them, and end without
         self.current = Window([self._measure(at)], aligned=self._root is not None)

@@ -49,6 +49,7 @@ class Verdict:
     causes: Sequence[tuple[Clue, float]] = ()  # each with its rate, the largest first
     note: str = ""
     outside_heap: bool = False
+    is_filling: bool = False  # the note names something that fills up
 
     @property
     def needs_tracing(self) -> bool:
@@ -128,4 +129,5 @@ def _verdict(window: Window, shares: list[tuple[Clue, float]], garbage: float) -
     note = " ".join(f"{clue.evidence}." for clue, _ in shares if clue.cause in (BOUNDED, UNSURE))
     causes = [(clue, nbytes / window.span) for clue, nbytes in shares if clue.cause not in (BOUNDED, UNSURE)]
     unsure = not causes and any(clue.cause == UNSURE for clue, _ in shares)
-    return Verdict(None if unsure else bool(causes), total / window.span, causes, note, window.gauge() == "used")
+    leaking = None if unsure else bool(causes)
+    return Verdict(leaking, total / window.span, causes, note, window.gauge() == "used", is_filling=bool(note))

@@ -1,5 +1,6 @@
 """The training loop, from a fit's first callback to its last."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from safetrain.loop.callback_list import BatchHooks
 from safetrain.loop.start import Start
 from safetrain.loop.stops import Stops
 from safetrain.loop.validation import Validation
+from safetrain.memory.watch import WaitEnded
 from safetrain.messages import warn
 from safetrain.resume.checkpointer import Checkpointer
 from safetrain.resume.position import Position
@@ -60,17 +62,22 @@ class Fit:
         if at.stopped:
             return
         run = self.run
-        for block in run_blocks(
+        blocks = run_blocks(
             run.feed,
             run.runner,
             BatchHooks(run.callbacks, "train"),
             stopped=lambda: run.model.stop_training,
-            bound=lambda: self.checkpointer.steps_to_next_save(at),  # noqa: B023
-        ):
-            if block.stopping:  # perhaps on another worker
-                run.model.stop_training = True
-            at = at.after(block.steps, block.logs, run.feeds, stopped=at.stopped or block.stopping)
-            yield at
+            bound=lambda: self.checkpointer.steps_to_next_save(at),
+        )
+        with contextlib.suppress(WaitEnded) if run.workers.count == 1 else contextlib.nullcontext():  # saving takes all
+            for block in blocks:
+                if block.stopping:  # perhaps on another worker
+                    run.model.stop_training = True
+                at = at.after(block.steps, block.logs, run.feeds, stopped=at.stopped or block.stopping)
+                yield at
+            return
+        # The guard has ended a wait for a batch. That lies between two blocks, so the check can save, and then raise.
+        yield at if at.is_in_epoch else at.after(0, {}, run.feeds, stopped=False)
 
     def _close_epoch(self, at: Position) -> Logs:
         """End the pass over the data, validate if that is due, and return the epoch's logs."""

@@ -57,6 +57,10 @@ def takes_any_keyword(method: Callable[..., Any]) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(method).parameters.values())
 
 
+def accepts(method: Callable[..., Any], keyword: str) -> bool:
+    return names(method, keyword) or takes_any_keyword(method)
+
+
 def _route(model: Any, name: str) -> Callable[..., Any] | None:
     landing = _landing.get()
     if landing is None or landing.model is not model or name not in landing.methods:

@@ -46,8 +46,12 @@ class Stops:
             raise self._signals.answer()
         try:
             path = self._checkpointer.save(at)
-            again = "Run it again" if has_directory else f"Run it again with checkpoint_dir={str(path.parent)!r}"
-            saved = f"The run is saved in {path}. {again} to resume."
+            where = "" if has_directory else f" with checkpoint_dir={str(path.parent)!r}"
+            saved = f"The run is saved in {path}. " + (
+                f"Run it again{where} to resume."
+                if self._guard.restart_helps
+                else f"As it is, it would stop again; under a higher limit it can go on{where}."
+            )
         except CheckpointError as failure:
             saved = str(failure)
         raise MemoryLimitError(f"Training stopped {at}. {self._out_of_memory} {saved}")

@@ -2,12 +2,17 @@
 
 import collections
 import itertools
+import math
 
+from safetrain.memory.causes import Cause
 from safetrain.memory.sizes import MIB, format_size
 
 _MAX_READINGS = 128
 _MIN_STEADY_SECONDS = 5.0
 _NOISE = 16 * MIB
+# No leak that lets a job get anywhere is this fast.
+_SUDDEN_BYTES, _SUDDEN_RATE = 256 * MIB, 300 * MIB
+_YOUNG_SECONDS = 30.0
 
 
 class Growth:
@@ -15,11 +20,14 @@ class Growth:
 
     def __init__(self) -> None:
         self._readings: list[tuple[float, int]] = []
+        self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=_MAX_READINGS)
         self._spacing = 0.02
         self.latest = (0.0, 0)
 
     def add(self, seconds: float, used: int) -> None:
         self.latest = (seconds, used)
+        if not self._recent or seconds - self._recent[-1][0] >= 0.05:
+            self._recent.append(self.latest)
         if not self._readings or seconds - self._readings[-1][0] >= self._spacing:
             self._readings.append(self.latest)
         if len(self._readings) > _MAX_READINGS:
@@ -38,6 +46,21 @@ class Growth:
         rate = (used - used_then) / (now - then)
         amount, period = (rate, "second") if rate >= MIB else (60 * rate, "minute")
         return f"Memory grew by {format_size(int(amount))} a {period}."
+
+    def cause(self, last_write: float = math.inf) -> Cause:
+        """Judge by the pace alone. A job that has written nothing since `last_write` has saved nothing since."""
+        now, used = self.latest
+        rises = [(used - then_used - _SUDDEN_RATE * (now - then), then, then_used) for then, then_used in self._recent]
+        _, began, before = max(rises, default=(0, now, used))
+        if used - before < max(_SUDDEN_BYTES, used / 4):
+            return Cause("", is_growth=True)
+        earlier = [nbytes for then, nbytes in self._readings if then <= began] or [before]
+        has_leaked = began - self._readings[0][0] > _YOUNG_SECONDS and before - earlier[len(earlier) // 4] > 4 * _NOISE
+        return Cause(
+            f"Memory rose by {format_size(used - before)} in the last {now - began:.1f} s. That is the pace of one "
+            "large allocation, such as a batch that is too large or data that is loaded whole.",
+            restart_helps=has_leaked or last_write > (began + now) / 2,
+        )
 
     def steady_rate(self) -> float | None:
         """Return bytes a second if the last four fifths of the run each began well above the one before."""

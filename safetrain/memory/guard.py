@@ -1,27 +1,31 @@
 """MemoryGuard: stops the program before memory stops the computer."""
 
+import contextlib
 import gc
 import os
+import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from safetrain.errors import MemoryLimitError
+from safetrain.memory.causes import HOW_TO_FIND_A_LEAK, LARGE_RISE, UNKNOWN, Activity, Cause, Ledger
 from safetrain.memory.growth import Growth
 from safetrain.memory.interrupter import Interrupter
 from safetrain.memory.limits import KillLimit, Limit, MachineLimit, StatedLimit
 from safetrain.memory.room import capacity
 from safetrain.memory.sizes import Size, format_size, parse_limit
-from safetrain.memory.supervision import Supervision, request_restart_if_memory_ends_the_program
+from safetrain.memory.supervision import Supervision, report_dead_end, request_restart_if_memory_ends_the_program
 from safetrain.memory.tree import ProcessTree
 from safetrain.memory.usage import memory_usage, trim
+from safetrain.memory.watch import Scene, WaitEnded, Watch
 from safetrain.memory.watchdog import Watchdog
 from safetrain.messages import warn
 
 _SECONDS_BETWEEN_READINGS = 0.01
 _SECONDS_BETWEEN_RUNS = 10.0
 _NEARLY_FULL = 0.8
-_HOW_TO_FIND_A_LEAK = "To find a leak, use `safetrain doctor` or `safetrain.diagnose`."
 
 LikelyCause = Callable[[], str | None]
 
@@ -55,7 +59,13 @@ class MemoryGuard:
         if limit is None and kill:
             raise ValueError('kill=True needs a limit, but limit=None turns the guard off. Pass a size or "auto".')
         self.limit = parse_limit(limit)
-        self._limits = [] if limit is None else _limits_around(self.limit)
+        self._machine = None if limit is None else MachineLimit()
+        self._limits = [*_limits_around(self.limit), self._machine] if self._machine else []
+        self._ledger: Ledger | None = None
+        self._watches: list[Watch] = []
+        self._turn = threading.RLock()
+        self.restart_helps = True
+        """Whether a new process would get further than the one that this guard has last stopped."""
         self._kill = kill
         self._growth = Growth()
         self._next_reading = 0.0
@@ -65,6 +75,7 @@ class MemoryGuard:
         self._watchdog: Watchdog | None = None
         self._watchdog_limit: list[Limit] = []
         if self.limit is not None and memory_usage() > self.limit and (used := _after_collecting()) > self.limit:
+            _report_if_nothing_has_leaked(used, "The limit is below what the program needs to begin.")
             raise MemoryLimitError(
                 f"The memory limit {limit!r} ({format_size(self.limit)}) is below the {format_size(used)} that this "
                 'process already holds. The limit is for the whole process: raise it, or pass "auto".'
@@ -110,6 +121,7 @@ class MemoryGuard:
             used = _after_collecting()
             limit = self._tightest(used)
             if (left := limit.left(used)) < nbytes:
+                _report_if_nothing_has_leaked(used, f"There is no room for {what}.")
                 raise MemoryLimitError(
                     f"There is no room for {what}: that takes {format_size(nbytes)}, this process already holds "
                     f"{format_size(used)}, and {format_size(max(0, left))} is left. {limit.remedy(nbytes - left)}"
@@ -131,17 +143,94 @@ class MemoryGuard:
             raise MemoryLimitError(message)
 
     def _verdict(self, likely_cause: LikelyCause | None = None) -> str | None:
-        now, used = time.monotonic(), memory_usage()
-        self._next_reading = now + _SECONDS_BETWEEN_READINGS
-        self._growth.add(now, used)
-        for limit in self._limits + self._watchdog_limit:
-            if limit.breach(used) and (reason := limit.breach(used := _after_collecting(), again=True)):
+        with self._turn:
+            now, used = time.monotonic(), memory_usage()
+            self._next_reading = now + _SECONDS_BETWEEN_READINGS
+            self._growth.add(now, used)
+            watch = self._watches[-1] if self._watches else None
+            if watch and watch.breach:
+                return self._message(*watch.breach, likely_cause)
+            ledger = watch.ledger if watch else self._ledger or Ledger(used)
+            self._ledger = None if watch else ledger
+            ledger.note(used, watch.scene.activity(sys._getframe()) if watch else UNKNOWN)
+            if reason := self._breach(used, self._limits + self._watchdog_limit):
                 self._next_reading = 0.0
-                if Supervision.current() is not None:
-                    request_restart_if_memory_ends_the_program()
-                advice = (likely_cause and likely_cause()) or _HOW_TO_FIND_A_LEAK
-                return " ".join(filter(None, [f"{reason[0].upper()}{reason[1:]}.", self._growth.describe(), advice]))
+                return self._message(reason, self._cause(ledger, watch), likely_cause)
+            ledger.close_stretch(used)
+            report_dead_end("")
+            return None
+
+    def _breach(self, used: int, limits: list[Limit]) -> str | None:
+        for limit in limits:
+            if limit.breach(used) and (reason := limit.breach(used := _after_collecting(), again=True)):
+                return reason
         return None
+
+    def _cause(self, ledger: Ledger, watch: Watch | None) -> Cause:
+        if not self._checked_by_hand and not watch:  # no check marks a step, so only the pace tells anything
+            return self._growth.cause()
+        if self._machine and (in_workers := self._machine.in_workers) > ledger.rise + LARGE_RISE:
+            return Cause(
+                f"The worker processes of its input pipeline hold {format_size(in_workers)}. Look at what each keeps "
+                "from batch to batch, or use fewer `workers`."
+            )
+        cause = ledger.cause(watch.scene.data_bytes() if watch else 0)
+        return (watch and cause.is_growth and watch.scene.explain(ledger.rise)) or cause
+
+    def _message(self, reason: str, cause: Cause, likely_cause: LikelyCause | None) -> str:
+        self.restart_helps = cause.restart_helps
+        _report(cause)
+        if Supervision.current() is not None:
+            request_restart_if_memory_ends_the_program()
+        sentences = [cause.text]
+        if cause.is_growth:
+            sentences = [self._growth.describe(), cause.text, (likely_cause and likely_cause()) or HOW_TO_FIND_A_LEAK]
+        return " ".join(filter(None, [f"{reason[0].upper()}{reason[1:]}.", *sentences]))
+
+    def _look(self, watch: Watch, activity: Activity) -> int:
+        """Take a reading between two checks, in the watch's thread. Return the bytes that are left."""
+        if not self._turn.acquire(blocking=False):  # whoever has the turn may be waiting for this thread to end
+            return 0
+        try:
+            used, ledger = memory_usage(), watch.ledger
+            before = ledger.rise_during(activity)
+            ledger.note(used, activity)
+            rise = ledger.rise_during(activity)
+            if rise.bit_length() > before.bit_length() and rise >= LARGE_RISE and Supervision.current():
+                _report(self._cause(ledger, watch))  # the supervisor may kill this process before any check
+            if watch.breach is None and rise >= LARGE_RISE and (activity.is_wait or activity.is_callback):
+                # A callback's memory is gone by the next check. Only a stated limit minds that.
+                stated = self._limits[:1] if self.limit is not None else []
+                if reason := self._breach(used, self._limits if activity.is_wait else stated):
+                    watch.breach, self._next_reading = (reason, self._cause(ledger, watch)), 0.0
+                    if activity.is_wait:
+                        watch.scene.end_wait()
+            return self._tightest(used).left(used)
+        finally:
+            self._turn.release()
+
+    @contextlib.contextmanager
+    def _watching(self, scene: Scene) -> Iterator[None]:
+        if self._machine is None:
+            yield
+            return
+        self._hand_over()
+        used = memory_usage()
+        if not self._watches:
+            report_dead_end("")
+        with self._machine.counting_workers(scene.has_workers):
+            self._watches.append(watch := Watch(scene, used, self._tightest(used).left(used), self._look))
+            try:
+                yield
+            except WaitEnded as ended:
+                if watch.breach is None:  # it is that of a call around this one
+                    raise
+                raise MemoryLimitError(f"{self._message(*watch.breach, None)} {ended}".rstrip()) from None
+            finally:
+                watch.end()
+                self._watches.remove(watch)
+        if watch.breach:
+            warn(f"The limit was passed after the last step: {watch.breach[0]}. {watch.breach[1].text}")
 
     def _tightest(self, used: int) -> Limit:
         return min(self._limits + self._watchdog_limit, key=lambda limit: limit.left(used))
@@ -179,12 +268,26 @@ def check_with_cause(guard: MemoryGuard, likely_cause: LikelyCause) -> None:
     guard._check(likely_cause)
 
 
+def watching(guard: MemoryGuard, scene: Scene) -> contextlib.AbstractContextManager[None]:
+    """Around a loop that calls `guard.check()`: see where memory rises, and act while it waits for a batch."""
+    return guard._watching(scene)
+
+
+def _report(cause: Cause) -> None:
+    report_dead_end("" if cause.restart_helps else cause.text)
+
+
+def _report_if_nothing_has_leaked(used: int, cause: str) -> None:
+    if Ledger(used).inherited < LARGE_RISE:
+        report_dead_end(cause)
+
+
 def _limits_around(stated: int | None) -> list[Limit]:
     limits: list[Limit] = [] if stated is None else [StatedLimit(stated)]
     supervision = Supervision.current()
     if supervision is not None and supervision.limit is not None:
         limits.append(KillLimit(supervision.limit, ProcessTree(supervision.root, spare=supervision.spare)))
-    return [*limits, MachineLimit()]
+    return limits
 
 
 def _after_collecting() -> int:

@@ -32,9 +32,12 @@ class Interrupter:
             self.message = self._verdict()
             if self.message is not None:
                 if not self._dismissed.is_set():
-                    error = ctypes.py_object(_error_class(self.message))
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._target), error)
+                    raise_in(self._target, _error_class(self.message))
                 return
+
+
+def raise_in(thread: int, error: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
 
 
 def _error_class(message: str) -> type[MemoryLimitError]:

@@ -1,6 +1,9 @@
 """The three things that a job can run into: a stated limit, a kill limit, and the end of the machine's memory."""
 
+import contextlib
+import os
 import time
+from collections.abc import Iterator
 from typing import Protocol
 
 from safetrain.memory.growth import Approach
@@ -41,16 +44,29 @@ class StatedLimit:
         return f"The limit is {format_size(self._nbytes)}; {_enough(self._nbytes + needed)} would fit."
 
 
+class _Others:
+    """What the other processes of a tree hold. Reading that is slow, so a reading serves for a while."""
+
+    def __init__(self, tree: ProcessTree) -> None:
+        self._tree = tree
+        self._expires = 0.0
+        self.latest = 0
+
+    def beside(self, used: int, *, exact: bool = False) -> int:
+        now = time.monotonic()
+        if exact or now > self._expires:
+            self.latest, self._expires = self._tree.usage(exact=exact) - used, now + 0.1
+        return self.latest
+
+
 class KillLimit:
     """The size at which another process will kill this whole tree, seen from inside: stop in time to save."""
 
     def __init__(self, nbytes: int, tree: ProcessTree) -> None:
         self._nbytes = nbytes
-        self._tree = tree
+        self._others = _Others(tree)
         self._zone = min(nbytes // 5, 4 * GIB)
         self._approach = Approach(leaps=2)
-        self._others = 0
-        self._others_expire = 0.0
 
     def breach(self, used: int, *, again: bool = False) -> str | None:
         total = self._total(used, exact=again)
@@ -68,10 +84,7 @@ class KillLimit:
         return f"The job's limit is {format_size(self._nbytes)}; {_enough(self._nbytes + needed)} would fit."
 
     def _total(self, used: int, *, exact: bool = False) -> int:
-        now = time.monotonic()
-        if exact or now > self._others_expire:
-            self._others, self._others_expire = self._tree.usage(exact=exact) - used, now + 0.1
-        return used + self._others
+        return used + self._others.beside(used, exact=exact)
 
 
 class MachineLimit:
@@ -86,22 +99,37 @@ class MachineLimit:
         self._room = room()
         self._used_then = 0
         self._room_expires = 0.0
+        self._workers: _Others | None = None
+
+    @property
+    def in_workers(self) -> int:
+        return self._workers.latest if self._workers else 0
+
+    @contextlib.contextmanager
+    def counting_workers(self, has_any: bool) -> Iterator[None]:
+        """For the length of the block, count the processes that this one starts as part of it."""
+        before = self._workers
+        self._workers = before or (_Others(ProcessTree(os.getpid())) if has_any else None)
+        try:
+            yield
+        finally:
+            self._workers = before
 
     def breach(self, used: int, *, again: bool = False) -> str | None:
         if again:
             self._room_expires = 0.0
-        left = self.left(used)
+        left, used = self.left(used), self._with_workers(used)
         if not again:
             zone = min(max(self._room.total // 25, 128 * MIB), GIB)
             self._approach.add(used, left=left, zone=zone // 2 if self._last_resort else zone)
         if not self._approach.about_to_hit(used, left=left):
             return None
-        holder = "the job" if self._last_resort else "this process"
+        holder = "the job" if self._last_resort or self._workers else "this process"
         return f"{holder} holds {format_size(used)} and is growing, and {self._room.place} has {format_size(left)} left"
 
     def left(self, used: int) -> int:
         # Asking the system is the slow part. In between, assume that only this job has changed.
-        now = time.monotonic()
+        now, used = time.monotonic(), self._with_workers(used)
         if now > self._room_expires:
             self._room, self._used_then, self._room_expires = room(used), used, now + 0.25
         return max(0, self._room.left - (used - self._used_then))
@@ -110,6 +138,9 @@ class MachineLimit:
         return (
             f"That is all that {self._room.place} can give: free {format_size(needed)} there, or use smaller batches."
         )
+
+    def _with_workers(self, used: int) -> int:
+        return used + self._workers.beside(used) if self._workers else used
 
 
 def _enough(nbytes: int) -> str:

@@ -18,7 +18,9 @@ from safetrain.errors import MemoryLimitError
 
 VARIABLE = "SAFETRAIN_SUPERVISION"
 
-NoteKind = Literal["progress", "restart"]
+NoteKind = Literal["progress", "restart", "dead end"]
+
+_dead_end = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Supervision:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
 
 
+def dead_end(notes: dict[NoteKind, list[str]]) -> str:
+    """Return what the job last said of why no restart can help, if anything."""
+    return "".join(notes["dead end"][-1:])
+
+
 def report_progress(position: str) -> None:
     """Tell the supervisor, if there is one, that a restart would resume from `position`."""
     _leave_note("progress", position)
@@ -47,6 +54,13 @@ def report_progress(position: str) -> None:
 def request_restart(reason: str) -> None:
     """Ask the supervisor, if there is one, to start this job again should it now end in failure."""
     _leave_note("restart", reason)
+
+
+def report_dead_end(cause: str) -> None:
+    """Tell the supervisor, if there is one, why a restart would run out of memory again. "" takes that back."""
+    global _dead_end
+    if cause != _dead_end:
+        _leave_note("dead end", _dead_end := cause)
 
 
 @functools.cache
@@ -61,7 +75,7 @@ def request_restart_if_memory_ends_the_program() -> None:
 
 def take_notes(path: Path) -> dict[NoteKind, list[str]]:
     """Return the notes in a file by kind, and empty it for the next attempt."""
-    notes: dict[NoteKind, list[str]] = {"progress": [], "restart": []}
+    notes: dict[NoteKind, list[str]] = {"progress": [], "restart": [], "dead end": []}
     with contextlib.suppress(FileNotFoundError):
         for line in path.read_text().splitlines():
             with contextlib.suppress(ValueError):  # a full disk can cut a line short

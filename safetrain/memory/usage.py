@@ -3,10 +3,13 @@
 import os
 import platform
 import sys
+import time
 
 import psutil
 
 from safetrain.memory import macos
+
+_WORTH_TRIMMING = 64 << 20
 
 
 def memory_usage() -> int:
@@ -52,6 +55,19 @@ def trim() -> None:
     """Ask malloc to return its free memory to the system."""
     if hasattr(psutil, "heap_trim"):
         psutil.heap_trim()
+
+
+class Trimmer:
+    """A caller of `trim`, for wherever much may have been freed. It acts only when that is worth the time."""
+
+    def __init__(self) -> None:
+        self._level = memory_usage()
+        self._rested = 0.0
+
+    def __call__(self) -> None:
+        if (start := time.monotonic()) >= self._rested and memory_usage() > self._level + _WORTH_TRIMMING:
+            trim()
+            self._level, self._rested = memory_usage(), start + 4 * (time.monotonic() - start)
 
 
 def gpu_memory() -> int | None:

@@ -81,8 +81,7 @@ def keep_watch(pid: int, limit: int | None) -> None:
             return
     monitor.tree.freeze()
     request_restart(f"its own guard killed it: {reason}")
-    tell(
-        f"killing process {pid}: {reason}. {monitor.growth.describe()}\n"
-        "Raise the limit, or look for a leak with `safetrain doctor`."
-    )
+    sudden = monitor.growth.cause().text
+    advice = "Raise the limit." if sudden else "Raise the limit, or look for a leak with `safetrain doctor`."
+    tell(f"killing process {pid}: {reason}. {sudden or monitor.growth.describe()}\n{advice}")
     monitor.tree.kill()

@@ -37,6 +37,8 @@ class Attempt:
         self._oom_kills = oom_kills()
         self._reply: tuple[Outcome, Parcel] | None = None
         self._failure: Exception | None = None
+        self.was_killed = ""
+        """A sentence that says so, if the child was killed at its limit."""
         self._code: int | None = None
         self._ended = threading.Event()
         self._answered = threading.Event()
@@ -78,8 +80,8 @@ class Attempt:
                 if breach or time.monotonic() > deadline:
                     return
             elif breach:
-                sentences = [f"{self._name} was killed: {breach}.", self._monitor.growth.describe()]
-                raise MemoryLimitError(" ".join(filter(None, sentences)))
+                self.was_killed, growth = f"{self._name} was killed: {breach}.", self._monitor.growth
+                raise MemoryLimitError(f"{self.was_killed} {growth.cause().text or growth.describe()}".rstrip())
             elif time.monotonic() > deadline:
                 raise ChildTimeoutError(f"{self._name} was still running at its timeout, and was killed.")
 

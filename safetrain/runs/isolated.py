@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from safetrain import metal
 from safetrain.errors import MemoryLimitError
 from safetrain.memory.sizes import Size, parse_limit
-from safetrain.memory.supervision import Supervision, take_notes
+from safetrain.memory.supervision import Supervision, dead_end, take_notes
 from safetrain.messages import tell
 from safetrain.runs.attempt import Attempt
 from safetrain.runs.child import RESULT_ADVICE, Outcome, Surroundings, describe
@@ -121,9 +121,11 @@ class _Call:
                     return self._open(*attempt.run(surroundings, self._parcel, deadline=deadline))
                 except Exception as error:
                     notes = take_notes(notes_path)
+                    if isinstance(error, MemoryLimitError) and (cause := dead_end(notes)) and attempt.was_killed:
+                        error.args = (f"{attempt.was_killed} {cause}",)
                     if not restarts.allowed or not (isinstance(error, MemoryLimitError) or notes["restart"]):
                         raise
-                    if refusal := restarts.take(notes["progress"]):
+                    if refusal := restarts.take(notes["progress"], is_dead_end=bool(dead_end(notes))):
                         tell(f"{self._name} is not restarted. {refusal}")
                         raise
                     tell(f"{describe(error)} Restart {restarts.used} of {restarts.allowed}.")

@@ -19,8 +19,15 @@ class Restarts:
         self.used = 0
         self._reached: set[str] = set()
 
-    def take(self, positions: Collection[str]) -> str | None:
-        """Use a restart after an attempt that checkpointed at `positions`, or say why not and what to do."""
+    def take(self, positions: Collection[str], *, is_dead_end: bool = False, is_sudden: bool = False) -> str | None:
+        """Use a restart after an attempt that checkpointed at `positions`, or say why not and what to do.
+
+        Args:
+            is_dead_end: Whether any process would run out of memory at the same point.
+            is_sudden: Whether its memory rose too fast for a leak.
+        """
+        if is_dead_end:
+            return "A restart would need the same memory, so none is made. Raise the limit, or make that smaller."
         stuck = bool(self._reached) and self._reached.issuperset(positions)
         self._reached.update(positions)
         if stuck:
@@ -34,6 +41,8 @@ class Restarts:
         spent = f"No restart is left of the {self.allowed} allowed. " if self.allowed else ""
         if self._reached:
             return f"{spent}The job has a checkpoint: run it again to resume, or allow {'more ' * bool(spent)}restarts."
+        if is_sudden:
+            return f"{spent}Raise the limit, or make that smaller."
         advice = f"{spent}Raise the limit, or look for a leak with `safetrain doctor`."
         if self.allowed:
             return f"{advice} It saved no safetrain checkpoint (checkpoint_dir), so each restart may have begun afresh."

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
@@ -12,8 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
+import psutil
+
+from safetrain.memory.causes import Cause
 from safetrain.memory.room import oom_kills
-from safetrain.memory.supervision import Supervision, take_notes
+from safetrain.memory.supervision import Supervision, dead_end, take_notes
 from safetrain.memory.tree import ProcessTree
 from safetrain.memory.watchdog import TreeMonitor
 from safetrain.messages import tell
@@ -51,22 +55,27 @@ class Supervisor:
             notes_path = Path(folder, "notes")
             supervision = Supervision(str(notes_path), self._limit, root=os.getpid(), spare=[os.getpid()])
             while True:
-                code, tree, killed_because = self._attempt(supervision)
+                code, monitor, killed_because, seen = self._attempt(supervision)
                 notes = take_notes(notes_path)
                 reason = killed_because or next(iter(notes["restart"]), None)
                 if code == 0 or reason is None:
                     return code
-                tree.kill()  # whatever the script left running would count against the next attempt
-                tell(f"the script ended early: {reason.rstrip('.')}.")
+                monitor.tree.kill()  # whatever the script left running would count against the next attempt
+                # A guard inside knows what the script was doing. If it stopped the script itself, it has said so.
+                cause = (dead_end(notes) or seen.text or monitor.growth.describe()) if killed_because else ""
+                tell(f"the script ended early: {reason.rstrip('.')}. {cause}".rstrip())
                 if self._restarts is None or self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
                     return code
-                if refusal := self._restarts.take(notes["progress"]):
+                is_dead_end = bool(dead_end(notes)) or not (seen.restart_helps or notes["progress"])
+                if refusal := self._restarts.take(
+                    notes["progress"], is_dead_end=is_dead_end, is_sudden=bool(seen.text)
+                ):
                     tell(refusal)
                     return code
                 tell(f"restart {self._restarts.used} of {self._restarts.allowed}.")
 
-    def _attempt(self, supervision: Supervision) -> tuple[int, ProcessTree, str | None]:
-        """Run the command once. Return its exit code, its tree, and why it was killed if that was for memory."""
+    def _attempt(self, supervision: Supervision) -> tuple[int, TreeMonitor, str | None, Cause]:
+        """Run the command once. Return its exit code, its monitor, and if it was killed for memory, why and whence."""
         oom_kills_before = oom_kills()
         self._child = child = subprocess.Popen(
             self._command,
@@ -76,16 +85,18 @@ class Supervisor:
         )
         if self._stop_signal is not None:  # it came while there was no child to pass it to
             child.send_signal(self._stop_signal)
-        monitor = TreeMonitor(ProcessTree(child.pid), self._limit)
+        monitor, writes = TreeMonitor(ProcessTree(child.pid), self._limit), _Writes(child.pid)
         while child.poll() is None:
+            writes.look()
             if breach := monitor.breach():
                 monitor.tree.kill()
                 child.wait()
-                return _KILLED, monitor.tree, f"it was killed because {breach}. {monitor.growth.describe()}".rstrip()
+                return _KILLED, monitor, f"it was killed because {breach}", monitor.growth.cause(writes.latest)
             time.sleep(monitor.pause)
         code = child.returncode if child.returncode >= 0 else 128 - child.returncode
-        by_kernel = code == _KILLED and oom_kills() > oom_kills_before
-        return code, monitor.tree, "the system killed it for lack of memory" if by_kernel else None
+        if code == _KILLED and oom_kills() > oom_kills_before:
+            return code, monitor, "the system killed it for lack of memory", monitor.growth.cause()
+        return code, monitor, None, Cause("")
 
     @contextlib.contextmanager
     def _forwarding_signals(self) -> Iterator[None]:
@@ -104,6 +115,22 @@ class Supervisor:
         # A terminal sends Ctrl-C to the child as well, and a second one would abort its checkpoint.
         if self._child is not None and not (number in _KEYBOARD_SIGNALS and _in_terminal_foreground()):
             self._child.send_signal(number)
+
+
+class _Writes:
+    """A watcher of when a process last wrote anything, and so may have saved a checkpoint of its own."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._count = pid, 0
+        self.latest = -math.inf
+
+    def look(self) -> None:
+        try:
+            count = psutil.Process(self._pid).io_counters().write_count
+        except (AttributeError, OSError, psutil.Error):  # macOS doesn't say
+            count = self._count + 1
+        if count != self._count:
+            self._count, self.latest = count, time.monotonic()
 
 
 def _in_terminal_foreground() -> bool:

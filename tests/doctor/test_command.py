@@ -180,3 +180,34 @@ def test_bad_arguments_are_refused_before_the_script_runs(arguments, message, ca
         cli.main(["doctor", *arguments])
     assert stopped.value.code == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("after", ["", "time.sleep(1)"])
+def test_a_list_that_becomes_an_array_is_loading_and_no_leak(doctor, after):
+    source = f"""
+        import time, numpy as np
+        x = []
+        for _ in range(300):
+            x.append(np.ones(200_000, "uint8"))
+            time.sleep(0.01)
+        x = np.stack(x)
+        {after}
+    """
+    code, _, err = doctor(source)
+    assert code in (0, 3)
+    assert "Traceback" not in err
+
+
+def test_a_shuffle_buffer_that_is_filling_is_called_that(doctor):
+    source = """
+        import time, numpy as np, tensorflow as tf
+        def read():
+            while True:
+                time.sleep(0.005)
+                yield np.ones((128, 128), "float32")
+        next(iter(tf.data.Dataset.from_generator(read, output_signature=tf.TensorSpec((128, 128))).shuffle(1800)))
+        time.sleep(99)
+    """
+    _, report, _ = doctor(source, "--seconds", "9")
+    assert not report["leaking"]
+    assert "`shuffle` buffer is filling, and stops at 1,800 elements" in report["note"]

@@ -155,3 +155,9 @@ def test_tapes_sessions_and_iterators_are_heard(listener):
         session.run(tf.ones(()))
     assert listener.used_tape.call_args_list == [mock.call(tape)] * 2
     assert listener.stepped.call_count == 2
+
+
+def test_the_buffers_behind_an_iterator_are_found(tmp_path):
+    dataset = tf.data.Dataset.range(50).cache().shuffle(80).cache(str(tmp_path / "file")).repeat().shuffle(7).batch(2)
+    found = counters.buffers(counters.dataset_of(iter(dataset)))
+    assert [(each.kind, each.length) for each in found] == [("cache", 50), ("shuffle", 50), ("shuffle", 7)]

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import threading
 
 import keras
 import numpy as np
@@ -377,3 +378,10 @@ def test_a_converted_copy_leads_back_to_its_function():
         sys.setprofile(earlier)
     assert set(found) == {function, None}
     assert not autograph.is_generated(function.__code__)
+
+
+def test_an_iterator_can_be_cancelled_while_it_is_awaited():
+    iterator = iter(tf.data.Dataset.range(2**40).map(tf.abs).filter(lambda number: number < 0))
+    threading.Timer(0.1, datasets.cancel, [iterator]).start()
+    with pytest.raises((tf.errors.CancelledError, StopIteration)):
+        next(iterator)

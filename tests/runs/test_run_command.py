@@ -127,6 +127,30 @@ def test_restarts_end_when_they_are_spent(tmp_path):
     assert "run it again to resume" in result.stderr
 
 
+def test_one_large_allocation_is_no_leak_and_is_not_restarted(tmp_path):
+    source = "import time; print('once', flush=True); time.sleep(0.3); b'x' * 2**31; time.sleep(9)"
+    result = run_python(*RUN, "--memory-limit", "400MiB", "--restarts", "3", write_script(tmp_path, source))
+    assert (result.returncode, result.stdout) == (137, "once\n")
+    assert "one large allocation" in result.stderr
+    assert "leak" not in result.stderr
+
+
+def test_a_guard_inside_tells_the_supervisor_what_took_the_memory(tmp_path):
+    source = """
+        import time, numpy as np, keras, safetrain
+        class Plots(keras.callbacks.Callback):
+            def on_epoch_end(self, epoch, logs):
+                kept = [(np.ones(2**21), time.sleep(0.02), print(end="", flush=True)) for _ in range(200)]
+        print("once", flush=True)
+        trainer = safetrain.SafeTrainer(train_step=lambda x: None, checkpoint_dir=__file__ + ".run")
+        trainer.fit(np.ones((4, 1)), epochs=3, verbose=0, callbacks=[Plots()])
+    """
+    result = run_python(*RUN, "--memory-limit", "1GiB", "--restarts", "3", write_script(tmp_path, source))
+    assert (result.returncode, result.stdout) == (137, "once\n")
+    assert "in the callback Plots" in result.stderr
+    assert "none is made" in result.stderr
+
+
 def test_a_guard_inside_counts_the_whole_tree(tmp_path):
     source = """
         import subprocess, sys, time
