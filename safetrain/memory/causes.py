@@ -34,7 +34,7 @@ class Activity(NamedTuple):
 
 
 def _one_allocation(rise: int) -> str:
-    return "Look there for one large allocation, such as a batch or data that is loaded whole."
+    return "Look there for one large allocation, such as too large a `batch_size`, or data that is loaded whole."
 
 
 UNKNOWN = Activity("between two checks", _one_allocation)
@@ -105,7 +105,7 @@ class Ledger:
                 'mmap_mode="r"), safetrain.shards(paths), or a data set of h5py or zarr.',
                 restart_helps=self.inherited - data_bytes > LARGE_RISE,
             )
-        if total < max(MIB, self.inherited - data_bytes):
+        if total < max(MIB, min(LARGE_RISE, self.inherited - data_bytes)):
             return Cause(
                 f"It held {format_size(self.start)} of that before this began. If earlier runs have left it, call "
                 "`safetrain.cleanup()` between them.",

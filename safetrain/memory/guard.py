@@ -61,7 +61,7 @@ class MemoryGuard:
         self.limit = parse_limit(limit)
         self._machine = None if limit is None else MachineLimit()
         self._limits = [*_limits_around(self.limit), self._machine] if self._machine else []
-        self._ledger: Ledger | None = None
+        self._ledger = Ledger(memory_usage()) if self._machine else None
         self._watches: list[Watch] = []
         self._turn = threading.RLock()
         self.restart_helps = True

@@ -45,6 +45,12 @@ def test_check_stops_a_leak_at_the_limit_with_its_rate_and_cause():
     assert 12 <= len(kept) <= 22
 
 
+def test_one_allocation_before_the_first_check_is_no_leak(simulation):
+    with pytest.raises(MemoryLimitError, match="rose by 900 MiB between two checks") as caught:
+        follow(simulation, MemoryGuard("1GiB"), [1200])
+    assert "leak" not in str(caught.value)
+
+
 def test_garbage_is_collected_before_the_guard_gives_up():
     guard = MemoryGuard(limit_with_room_for(32))
     cycle = [np.ones(96 * MIB, "uint8")]
