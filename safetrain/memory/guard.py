@@ -160,9 +160,11 @@ class MemoryGuard:
             report_dead_end("")
             return None
 
-    def _breach(self, used: int, limits: list[Limit]) -> str | None:
+    def _breach(self, used: int, limits: list[Limit], *, collects: bool = True) -> str | None:
         for limit in limits:
-            if limit.breach(used) and (reason := limit.breach(used := _after_collecting(), again=True)):
+            if limit.breach(used) and (
+                reason := limit.breach(used := _after_collecting() if collects else _after_trimming(), again=True)
+            ):
                 return reason
         return None
 
@@ -201,7 +203,8 @@ class MemoryGuard:
             if watch.breach is None and rise >= LARGE_RISE and (activity.is_wait or activity.is_callback):
                 # A callback's memory is gone by the next check. Only a stated limit minds that.
                 stated = self._limits[:1] if self.limit is not None else []
-                if reason := self._breach(used, self._limits if activity.is_wait else stated):
+                is_urgent = activity.is_wait and rise > 4 * LARGE_RISE  # a buffer fills on during a collection
+                if reason := self._breach(used, self._limits if activity.is_wait else stated, collects=not is_urgent):
                     watch.breach, self._next_reading = (reason, self._cause(ledger, watch)), 0.0
                     if activity.is_wait:
                         watch.scene.end_wait()
@@ -292,5 +295,9 @@ def _limits_around(stated: int | None) -> list[Limit]:
 
 def _after_collecting() -> int:
     gc.collect()
+    return _after_trimming()
+
+
+def _after_trimming() -> int:
     trim()
     return memory_usage()
