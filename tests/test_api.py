@@ -14,10 +14,13 @@ SIGNATURES = {
     "SafeTrainer": "(model=None, *, train_step=None, eval_step=None, track=(), jit='auto', run_eagerly=False, "
     "max_traces=8, buckets=None, memory_limit='auto', checkpoint_dir=None, checkpoint_every='epoch', resume=True, "
     "seed=None)",
+    "SafeTrainer.predict": "(self, x, batch_size=None, verbose='auto', steps=None, callbacks=None, *, out=None)",
+    "SafeTrainer.iter_predict": "(self, x, batch_size=None, steps=None)",
     "SafeTrainer.snapshot": "(self)",
     "SafeTrainer.restore": "(self, snapshot)",
     "SafeTrainer.close": "(self)",
     "safe_dataset": "(x, y=None, sample_weight=None, *, batch_size=32, shuffle=False, seed=None, drop_remainder=False)",
+    "shards": "(parts)",
     "step": "(fn=None, *, signature=None, static=(), max_traces=8, jit=False)",
     "StateBuffer.__init__": "(self, shape, *, length, dtype='float32', **kwargs)",
     "safe_sparse_map": "(dataset, sparse, *, batch_size, dense=None, sequence=False, repeats='count', dtype='float32')",
@@ -49,7 +52,9 @@ def test_a_signature_is_as_released(name):
 
 @pytest.mark.parametrize("name", ["fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"])
 def test_a_method_has_the_arguments_of_keras(name):
-    ours = spelled(getattr(safetrain.SafeTrainer, name)).replace(", drop_remainder=False", "")
+    ours = (
+        spelled(getattr(safetrain.SafeTrainer, name)).replace(", drop_remainder=False", "").replace(", *, out=None", "")
+    )
     assert ours == spelled(getattr(keras.Model, name))
 
 

@@ -68,6 +68,8 @@ def by_default(route: keras_methods.Route) -> Iterator[None]:
             yield
         finally:
             _defaults.remove(route)
+def accepts(method: Callable[..., Any], keyword: str) -> bool:
+    return names(method, keyword) or takes_any_keyword(method)
 
 
 def _route(model: Any, name: str) -> Callable[..., Any] | None:
