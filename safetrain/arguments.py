@@ -2,7 +2,7 @@
 
 import numbers
 import random
-from typing import Any
+from typing import Any, Literal
 
 
 class _DefaultTrue(int):
@@ -26,6 +26,12 @@ def count(name: str, value: Any, *, least: int = 1) -> int:
 
 def optional_count(name: str, value: Any) -> int | None:
     return None if value is None else count(name, value)
+
+
+def micro_batch_size(value: Any) -> int | Literal["auto"] | None:
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f'`micro_batch_size` must be "auto", a number of rows or None, but is {value!r}.')
+    return "auto" if isinstance(value, str) else optional_count("micro_batch_size", value)
 
 
 def step_cap(name: str, value: Any) -> int | None:

@@ -1,6 +1,7 @@
 """SafeTrainer: arguments in, History out."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -78,6 +79,8 @@ class SafeTrainer:
         checkpoint_every: "epoch", a number of steps, or a time such as "10min".
         resume: If False, start afresh and replace this run's checkpoints.
         seed: Seeds the shuffle and a PyDataset's worker processes. Unset, `keras.utils.set_random_seed` fixes it.
+        micro_batch_size: The most rows of a batch that run at once; the optimizer still steps once a batch. "auto"
+            splits only a batch that doesn't fit, and only where that changes no result. None never splits.
     """
 
     def __init__(
@@ -96,6 +99,7 @@ class SafeTrainer:
         checkpoint_every: int | str = "epoch",
         resume: bool = True,
         seed: int | None = None,
+        micro_batch_size: int | Literal["auto"] | None = "auto",
     ) -> None:
         if not (isinstance(jit, bool) or jit == "auto"):
             raise ValueError(f'`jit` must be "auto", True or False, but is {jit!r}.')
@@ -105,9 +109,10 @@ class SafeTrainer:
         options = Options(
             jit, bool(run_eagerly), arguments.count("max_traces", max_traces), lengths, checkpoint_dir is not None
         )
-        self._runners = Runners(model, train_step, eval_step, track, options)
-        self._seed = None if seed is None else arguments.shuffle_seed(seed)
+        options = dataclasses.replace(options, micro_batch_size=arguments.micro_batch_size(micro_batch_size))
         self._guard = MemoryGuard(memory_limit)
+        self._runners = Runners(model, train_step, eval_step, track, options, self._guard)
+        self._seed = None if seed is None else arguments.shuffle_seed(seed)
         schedule = Schedule.parse(checkpoint_every)
         directory = None if checkpoint_dir is None else writable_directory("checkpoint_dir", checkpoint_dir)
         self._checkpoints = CheckpointOptions(directory, schedule, bool(resume))
@@ -255,6 +260,7 @@ class SafeTrainer:
     def predict_on_batch(self, x: Any) -> Any:
         """Return the model's outputs for one batch."""
         runner = self._runners.predict("predict_on_batch")
+        self._guard.check()
         return nests.map_leaves(as_result, runner.run_alone(runner.step.batch_rules.chunk((x,), self._padder)))
 
     def snapshot(self) -> Snapshot:
@@ -316,6 +322,7 @@ class SafeTrainer:
             yield feed, first_layouts(feed, "x")
 
     def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
+        self._guard.check()
         rules = runner.step.batch_rules
         chunk = rules.chunk(rules.pack(x, y, sample_weight), self._padder)
         runner.step.reset_metrics()

@@ -45,6 +45,8 @@ def open_fit(
         warn_if_best_is_at_risk(callbacks.callbacks, series.options)
         run = Run(host, runners, active, feeds, callbacks, given.epochs, given.settings(), seed)
 
+        for runner, plan in zip(active, series.resuming.state["plans"] if series.resuming else (), strict=False):
+            stack.enter_context(runner.sizer.pinned(plan.get("split", {})))
         checkpointer = Checkpointer(series, run)
         checkpointer.require_agreement()
         require_room(guard, sum(each.source.nbytes for each in feeds), runners.model, step.optimizers())

@@ -1,6 +1,7 @@
 """MemoryGuard: stops the program before memory stops the computer."""
 
 import gc
+import math
 import os
 import time
 from collections.abc import Callable
@@ -115,6 +116,15 @@ class MemoryGuard:
                     f"{format_size(used)}, and {format_size(max(0, left))} is left. {limit.remedy(nbytes - left)}"
                 )
         self._warn_once_if_machine_is_full(used)
+
+    def left(self, wanted: float = 0) -> float:
+        """Return the bytes that may still be taken. If those are fewer than `wanted`, collect garbage first."""
+        if not self._limits:
+            return math.inf
+        used = memory_usage()
+        if self._tightest(used).left(used) < wanted:
+            used = _after_collecting()
+        return self._tightest(used).left(used)
 
     def seconds_left(self) -> float | None:
         """Return the time until the limit at the present rate, or None unless `check()` has seen steady growth."""

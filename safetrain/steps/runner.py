@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout
 from safetrain.errors import RetraceError
+from safetrain.memory import MemoryGuard
 from safetrain.steps.base import Step
+from safetrain.steps.sizing import Sizer
 from safetrain.tracing.cache import TraceCache
 from safetrain.tracing.options import Jit
 from safetrain.tracing.planner import Planner
@@ -41,13 +44,15 @@ class Runner:
         collect: Whether every step's outputs are wanted, as for predictions, and not only a block's last.
     """
 
-    def __init__(self, step: Step, *, collect: bool = False) -> None:
+    def __init__(self, step: Step, guard: MemoryGuard, *, collect: bool = False) -> None:
         options = step.options
         self.step, self._options, self._collect = step, options, collect
         self.planner = Planner(step.name, options, step.jit)
         self._programs = ProgramCache(self.planner.admit, collect=collect)
         signatures = Signatures(max(2, options.max_traces // 2), bucketed=bool(options.buckets))
         self.traces = TraceCache(step.name, options.max_traces, signatures)
+        this = weakref.proxy(self)  # so that a dropped trainer goes at once
+        self.sizer = Sizer(step, guard, lambda layout: this._make_trace(layout), lambda: this.planner.jit)
         self.eager_reason: str | None = None
         self._watcher: str | None = None
         self._settings: Any = None
@@ -68,8 +73,11 @@ class Runner:
         for layout in layouts:
             self.traces.signatures.relax(layout)
         traced = self.traces.count
-        main, *_ = [self._trace(layout) for layout in layouts]
+        main, *_ = traces = [self._trace(layout) for layout in layouts]
         self.planner.decide(main, layouts[0], steps)
+        self.sizer.begin_run(layouts, traces)
+        if self.sizer.latest and self.planner.jit is Jit.AUTO:
+            self.planner.give_up("XLA isn't tried on a batch that is split")
         self._capacity = layouts[0].capacity if can_fuse(main, self._collect) else 1
         self._note_built_layers(traced)
 
@@ -83,7 +91,8 @@ class Runner:
         trace = self._trace(chunk.layout)
         self._note_built_layers(traced)
         self.planner.forget_trips()
-        return next(self._run_traced(trace, chunk, self.planner.jit.forced))[0]
+        (outputs, _), *_ = self._run_sized(trace, chunk, self.planner.jit.forced)
+        return outputs
 
     def begin_pass(self, watcher: str | None) -> None:
         """Start on an epoch's blocks. `watcher` names the callback that has them cut short, for the plan to mention."""
@@ -134,11 +143,11 @@ class Runner:
             return None
         watcher = self._watcher
         most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
+        decision, split = self.planner.decision, self.sizer.latest
         if self.planner.keeps_tripping:
-            return Plan(
-                "graph", "they keep meeting NaN or infinite values, which XLA treats differently", most, watcher
-            )
-        return Plan("xla" if self.planner.decision.xla else "graph", self.planner.decision.reason, most, watcher)
+            reason = "they keep meeting NaN or infinite values, which XLA treats differently"
+            return Plan("graph", reason, most, watcher, split)
+        return Plan("xla" if decision.xla else "graph", decision.reason, most, watcher, split)
 
     @property
     def pace(self) -> int:
@@ -159,7 +168,7 @@ class Runner:
                 yield self.step(nests.unflatten(tree, fill(chunk.batch(index)))), None
         else:
             trace = self._trace(chunk.layout)
-            yield from self._run_traced(trace, chunk, self.planner.wants_xla(trace, chunk.layout))
+            yield from self._run_sized(trace, chunk, self.planner.wants_xla(trace, chunk.layout))
             self.planner.count(chunk.steps)
         # The pace rises at most 16-fold a block, since a GPU returns before its work is done and so looks fast.
         fitting = int(_BLOCK_SECONDS * chunk.steps / max(time.perf_counter() - started, 1e-9))
@@ -171,6 +180,7 @@ class Runner:
     def close(self) -> None:
         self.traces.clear()
         self.planner.forget()
+        self.sizer.forget()
         self._version = self._settings = None
 
     def _drop_if_stale(self, *, mid_run: bool, thorough: bool = False) -> None:
@@ -180,6 +190,8 @@ class Runner:
         if (settings, version) != (self._settings, self._version):
             self.traces.clear()
             self.planner.forget()
+            self.sizer.forget()
+            self.sizer.require_a_graph(settings[0])
             self._settings, self._version, self.eager_reason = settings, version, settings[0]
 
     def _begin_run(self, layout: Layout, *, is_long: bool) -> None:
@@ -198,6 +210,12 @@ class Runner:
     def _make_trace(self, layout: Layout) -> Trace:
         with self._around_tracing():
             return self.step.trace(layout, self.planner.jit)
+
+    def _run_sized(self, whole: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
+        def steps(trace: Trace) -> Iterator[tuple[Any, int | None]]:
+            return self._run_traced(trace, chunk, xla and (trace is whole or self.planner.jit.forced))
+
+        return self.sizer.run(whole, chunk.layout, steps)
 
     def _run_traced(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
         if chunk.stacked and not can_fuse(trace, self._collect):

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from safetrain._private import models
 from safetrain.distribute.replicas import Replicas, find_strategy
+from safetrain.memory import MemoryGuard
 from safetrain.state.closures import ClosureScan
 from safetrain.state.tracked import Tracked, check_track
 from safetrain.state.variables import global_seed_state
@@ -32,11 +33,12 @@ class Runners:
         eval_step: Callable[..., Any] | None,
         track: Any,
         options: Options,
+        guard: MemoryGuard,
     ) -> None:
         _check_model(model, has_function=train_step is not None or eval_step is not None)
         self.model, self.track = model, check_track(track)
         self._scope = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
-        self._options = options
+        self._options, self._guard = options, guard
         self._functions = {"train_step": train_step, "eval_step": eval_step}
         self._placed_for: object = None
         self._make_runners(None)
@@ -130,9 +132,9 @@ class Runners:
         test = own.get("eval_step") or (None if "train_step" in own else keras_step("test_step"))
         predict = keras_step("predict_step")
         self._strategy = strategy
-        self._train = Runner(train) if train else None
-        self._test = Runner(test) if test else None
-        self._predict = Runner(predict, collect=True) if predict else None
+        self._train = Runner(train, self._guard) if train else None
+        self._test = Runner(test, self._guard) if test else None
+        self._predict = Runner(predict, self._guard, collect=True) if predict else None
         self._roots = {**named, **{name: step.function for name, step in own.items()}}
         if isinstance(train, KerasStep):  # an overridden step may use optimizers and variables of its own
             self._roots["model.train_step"] = model.train_step

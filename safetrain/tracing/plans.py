@@ -9,6 +9,24 @@ from safetrain.tracing.trace import Trace, is_static
 
 
 @dataclass(frozen=True)
+class Split:
+    """The parts in which a batch runs. It prints as a sentence."""
+
+    batch_size: int
+    rows: int
+    """The most rows in a part."""
+    reason: str
+    dependence: str | None = None
+    """Why the parts give another result than the whole batch, if they do."""
+
+    def __str__(self) -> str:
+        caveat = f" That changes the result, since {self.dependence}." if self.dependence else ""
+        return (
+            f"A batch of {self.batch_size:,} rows is split into parts of {self.rows:,}, because {self.reason}.{caveat}"
+        )
+
+
+@dataclass(frozen=True)
 class Plan:
     """How the training step runs. It prints as a sentence."""
 
@@ -18,6 +36,7 @@ class Plan:
     """The most steps that one call runs."""
     watcher: str | None = None
     """The callback whose batch hook cuts the blocks short, if there is one."""
+    split: Split | None = None
 
     def __str__(self) -> str:
         if self.mode == "eager":
@@ -25,7 +44,7 @@ class Plan:
         where = "through XLA" if self.mode == "xla" else "on the graph"
         blocks = f"up to {self.steps_per_call:,} a call" if self.steps_per_call > 1 else "one a call"
         hook = f" ({self.watcher} has a batch hook)" if self.watcher else ""
-        return f"Steps run {where}, {blocks}{hook}, because {self.reason}."
+        return f"Steps run {where}, {blocks}{hook}, because {self.reason}.{f' {self.split}' if self.split else ''}"
 
 
 class Budget:

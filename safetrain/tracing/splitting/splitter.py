@@ -1,0 +1,75 @@
+"""One step's split form."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from safetrain.data import nests
+from safetrain.data.layout import Form, Layout
+from safetrain.tracing.options import Jit
+from safetrain.tracing.splitting import evidence
+from safetrain.tracing.splitting.assembly import Assembly
+from safetrain.tracing.splitting.division import Division
+from safetrain.tracing.splitting.rows import Rows, UnsplittableError
+from safetrain.tracing.trace import Trace
+
+
+class Splitter:
+    """The maker of a step's split traces, for batches that differ in their number of rows.
+
+    Args:
+        layout: Theirs, with the batch axis open.
+        example: A real batch's layout.
+        make_trace: Traces the step.
+        size: The most rows in a part. The step is tried on about as many, and on no more than five.
+
+    Raises:
+        UnsplittableError: If the step can't run in parts at all.
+    """
+
+    def __init__(self, layout: Layout, example: Layout, make_trace: Callable[[Layout], Trace], size: int) -> None:
+        if not all(form.dense for form in layout.forms):
+            raise UnsplittableError("its batches are sparse or ragged, and only dense ones can be cut into parts")
+        try:
+            self._open = make_trace(layout)
+        except Exception as error:  # the step has been traced for the whole batch, so the open axis is the cause
+            raise UnsplittableError(
+                "it needs the batch size as a Python number (use tf.shape(x)[0] in place of x.shape[0] or len(x))"
+            ) from error
+        with _any_failure_as_a_reason():
+            self._division = Division(Rows(self._open, example, 2 if size >= 4 else 1))
+        self.bytes_joined = self._division.bytes_joined()
+        """The bytes for each row that outlast its part."""
+
+    @functools.cached_property
+    def dependence(self) -> str | None:
+        """Why parts give another result than the whole batch, as the end of a sentence; or None if they don't."""
+        try:
+            with _any_failure_as_a_reason():
+                return self._division.coupling.value or evidence.disagreement(self._division)
+        except UnsplittableError as error:
+            return str(error)
+
+    def trace(self, layout: Layout, size: int, jit: Jit) -> Trace:
+        """Return the step for batches of `layout`, in parts of at most `size` rows."""
+
+        def body(batch: Any) -> Any:
+            leaves = zip(nests.flatten(batch)[0], layout.leaves, strict=True)
+            outputs = Assembly(self._division, [leaf for leaf, form in leaves if isinstance(form, Form)]).run(size)
+            structure = self._open.function.structured_outputs
+            return self._open.pack(tf.nest.pack_sequence_as(structure, outputs, expand_composites=True))
+
+        # The copied ops have lost their marks, and must get none from the shapes that this process has seen.
+        return Trace(body, layout, jit if jit.forced else Jit.OFF, resumable=True)
+
+
+@contextlib.contextmanager
+def _any_failure_as_a_reason() -> Iterator[None]:
+    """A step whose graph defeats us may still fit whole, so that must not end the run."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise UnsplittableError(f"its graph can't be rearranged ({error!r:.200})") from error
