@@ -28,7 +28,7 @@ from safetrain.loop.outputs import Destination
 from safetrain.loop.predict import Prediction, as_result, inputs_in_batches, predict_in_batches
 from safetrain.loop.scene import LoopScene
 from safetrain.loop.validation import OwnEvaluate
-from safetrain.memory import MemoryGuard, Size
+from safetrain.memory import Size
 from safetrain.memory.guard import watching
 from safetrain.messages import warn
 from safetrain.report import Report
@@ -83,6 +83,8 @@ class SafeTrainer:
         checkpoint_every: "epoch", a number of steps, or a time such as "10min".
         resume: If False, start afresh and replace this run's checkpoints.
         seed: Seeds the shuffle and a PyDataset's worker processes. Unset, `keras.utils.set_random_seed` fixes it.
+        micro_batch_size: The most rows of a batch that run at once; the optimizer still steps once a batch. "auto"
+            splits only a batch that doesn't fit, and only where that changes no result. None never splits.
     """
 
     def __init__(
@@ -101,6 +103,7 @@ class SafeTrainer:
         checkpoint_every: int | str = "epoch",
         resume: bool = True,
         seed: int | None = None,
+        micro_batch_size: int | Literal["auto"] | None = "auto",
     ) -> None:
         if not (isinstance(jit, bool) or jit == "auto"):
             raise ValueError(f'`jit` must be "auto", True or False, but is {jit!r}.')
@@ -110,11 +113,11 @@ class SafeTrainer:
         options = Options(
             jit, bool(run_eagerly), arguments.count("max_traces", max_traces), lengths, checkpoint_dir is not None
         )
-        self._lease = Lease(model, train_step, eval_step, track, options)
-        self._runners = self._lease.runners
+        options = dataclasses.replace(options, micro_batch_size=arguments.micro_batch_size(micro_batch_size))
+        self._lease = Lease(model, train_step, eval_step, track, options, memory_limit)
+        self._runners, self._guard = self._lease.runners, self._lease.guard
         self._report: Report | None = None
         self._seed = None if seed is None else arguments.shuffle_seed(seed)
-        self._guard = MemoryGuard(memory_limit)
         schedule = Schedule.parse(checkpoint_every)
         directory = None if checkpoint_dir is None else writable_directory("checkpoint_dir", checkpoint_dir)
         self._checkpoints = CheckpointOptions(directory, schedule, bool(resume))
@@ -282,6 +285,7 @@ class SafeTrainer:
     def predict_on_batch(self, x: Any) -> Any:
         """Return the model's outputs for one batch."""
         runner = self._runners.predict("predict_on_batch")
+        self._guard.check()
         return nests.map_leaves(as_result, runner.run_alone(runner.step.batch_rules.chunk((x,), self._padder)))
 
     def snapshot(self) -> Snapshot:
@@ -344,6 +348,7 @@ class SafeTrainer:
 
     def _series(self, given: FitArguments) -> contextlib.AbstractContextManager[Series]:
         return Series.open(self._checkpoints, self._fits_done + 1, self._last_ending, given.runner.step.workers)
+
     def _predict(
         self,
         x: Any,
@@ -397,6 +402,7 @@ class SafeTrainer:
                 yield feed, first_layouts(feed, "x"), scene
 
     def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
+        self._guard.check()
         rules = runner.step.batch_rules
         chunk = rules.chunk(rules.pack(x, y, sample_weight), self._padder)
         runner.step.reset_metrics()

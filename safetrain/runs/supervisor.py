@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
-from safetrain.memory.growth import Growth
 import psutil
 
 from safetrain.memory.causes import Cause
+from safetrain.memory.growth import Growth
 from safetrain.memory.room import oom_kills
 from safetrain.memory.supervision import Supervision, dead_end, take_notes
 from safetrain.memory.tree import ProcessTree

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from safetrain.memory import MemoryGuard, Size
 from safetrain.steps.runners import Runners
 from safetrain.tracing.options import Options
 
@@ -22,8 +23,8 @@ class Shelf:
     """
 
     def __init__(self) -> None:
-        self.idle: tuple[Options, Runners] | None = None
-        """The runners that the model's last trainer left."""
+        self.idle: tuple[object, Runners, MemoryGuard] | None = None
+        """The options of the model's last trainer, and what it left."""
         self.trainer: Any = None
         """The trainer that `patch` keeps."""
 
@@ -45,7 +46,9 @@ class Lease:
     So an ordinary program, with one trainer, pays nothing for this, and two live trainers never share a trace.
     """
 
-    _shelved_as: Options | None = None
+    runners: Runners
+    guard: MemoryGuard
+    _shelved_as: object = None
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Lease:
         eval_step: Callable[..., Any] | None,
         track: Any,
         options: Options,
+        memory_limit: Size | None,
     ) -> None:
         is_plain = isinstance(model, keras.Layer) and train_step is None and eval_step is None and _is_empty(track)
         if is_plain and not options.resumable and not tf.distribute.has_strategy():
@@ -61,16 +65,17 @@ class Lease:
                 options = dataclasses.replace(options, handed_on=True)
             _have_had_a_trainer[id(model)] = model
         idle = vars(Shelf.of(model)).pop("idle", None) if options.handed_on else None  # in one step, for threads
-        if idle and idle[0] == options:
-            self.runners = idle[1]
+        if idle and idle[0] == (options, memory_limit):
+            _, self.runners, self.guard = idle
             self.runners.begin_anew()
         else:
-            self.runners = Runners(model, train_step, eval_step, track, options)
-        self._shelved_as = options if options.handed_on else None
+            self.guard = MemoryGuard(memory_limit)
+            self.runners = Runners(model, train_step, eval_step, track, options, self.guard)
+        self._shelved_as = (options, memory_limit) if options.handed_on else None
 
     def __del__(self) -> None:
         if self._shelved_as is not None:
-            Shelf.of(self.runners.model).idle = self._shelved_as, self.runners
+            Shelf.of(self.runners.model).idle = self._shelved_as, self.runners, self.guard
 
 
 def _is_empty(track: Any) -> bool:
