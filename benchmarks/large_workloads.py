@@ -1,0 +1,104 @@
+"""Models of the size that people really train, where a step's arithmetic costs more than the loop around it.
+
+work = LARGE["gpt"].at_batch_size(64).without_dropout()
+model, (x, y) = work.model(), work.data()
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from keras import layers
+
+VOCABULARY = 2000
+
+
+@dataclass(frozen=True)
+class LargeWorkload:
+    build: Callable[[], keras.Model]
+    sample_shape: tuple[int, ...]
+    dtype: str
+    classes: int
+    batch_size: int
+    steps: int
+    """Enough for an epoch of about a second."""
+    label_shape: tuple[int, ...] = ()
+
+    def at_batch_size(self, batch_size: int, steps: int | None = None) -> "LargeWorkload":
+        return dataclasses.replace(self, batch_size=batch_size, steps=steps or self.steps)
+
+    def without_dropout(self) -> "LargeWorkload":
+        """For gpt and text_cnn."""
+        return dataclasses.replace(self, build=functools.partial(self.build, dropout=0))
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        """Noise with random labels. Every other text ends in a quarter of padding."""
+        rng, rows = np.random.default_rng(0), self.batch_size * self.steps
+        shape = (rows, *self.sample_shape)
+        if self.dtype == "int32":
+            x = rng.integers(1, VOCABULARY, shape, dtype="int32")
+            x[::2, -shape[1] // 4 :] = 0
+        else:
+            x = rng.random(shape, dtype="float32")
+        return x, rng.integers(self.classes, size=(rows, *self.label_shape), dtype="int32")
+
+    def model(self, **compile_args: object) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        model = self.build()
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), **compile_args)
+        return model
+
+
+def normed_conv(x, width, stride=1, size=3):
+    return layers.BatchNormalization()(layers.Conv2D(width, size, stride, "same", use_bias=False)(x))
+
+
+def dropped(x, rate):
+    return layers.Dropout(rate)(x) if rate else x
+
+
+def resnet20():
+    images = keras.Input((32, 32, 3))
+    x = layers.ReLU()(normed_conv(images, 16))
+    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        stride = width // x.shape[-1]
+        branch = normed_conv(layers.ReLU()(normed_conv(x, width, stride)), width)
+        x = layers.ReLU()(branch + (x if stride == 1 else normed_conv(x, width, stride, 1)))
+    return keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
+
+
+def mobilenet():
+    return keras.applications.MobileNetV2((64, 64, 3), weights=None, classes=10, classifier_activation=None)
+
+
+def gpt(dropout=0.1):
+    tokens = keras.Input((128,), dtype="int32")
+    x = layers.Embedding(VOCABULARY, 128)(tokens)
+    for _ in range(4):
+        normed = layers.LayerNormalization()(x)
+        x += dropped(layers.MultiHeadAttention(4, 32)(normed, normed, use_causal_mask=True), dropout)
+        x += dropped(layers.Dense(128)(layers.Dense(512, "gelu")(layers.LayerNormalization()(x))), dropout)
+    return keras.Model(tokens, layers.Dense(VOCABULARY)(layers.LayerNormalization()(x)))
+
+
+def bilstm():
+    stack = [layers.Embedding(20_000, 128, mask_zero=True), layers.Bidirectional(layers.LSTM(64))]
+    return keras.Sequential([keras.Input((100,), dtype="int32"), *stack, layers.Dense(2)])
+
+
+def text_cnn(dropout=0.3):
+    stack = [layers.Embedding(20_000, 128), *([layers.Dropout(dropout)] if dropout else [])]
+    stack += [layers.Conv1D(128, 5, 2, activation="relu") for _ in range(2)]
+    return keras.Sequential([keras.Input((400,), dtype="int32"), *stack, layers.GlobalMaxPooling1D(), layers.Dense(2)])
+
+
+LARGE = {
+    "resnet20": LargeWorkload(resnet20, (32, 32, 3), "float32", classes=10, batch_size=64, steps=6),
+    "mobilenet": LargeWorkload(mobilenet, (64, 64, 3), "float32", classes=10, batch_size=32, steps=6),
+    "gpt": LargeWorkload(gpt, (128,), "int32", classes=VOCABULARY, batch_size=16, steps=6, label_shape=(128,)),
+    "bilstm": LargeWorkload(bilstm, (100,), "int32", classes=2, batch_size=32, steps=20),
+    "text_cnn": LargeWorkload(text_cnn, (400,), "int32", classes=2, batch_size=32, steps=20),
+}
