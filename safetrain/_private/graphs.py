@@ -46,7 +46,7 @@ def adopt(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
 def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
     """Return the branches, loop bodies or called function of an op."""
     names = []
-    for attribute in op.node_def.attr.values():
+    for _, attribute in sorted(op.node_def.attr.items()):  # the map's own order differs from call to call
         names += [function.name for function in (attribute.func, *attribute.list.func) if function.name]
     return [op.graph._get_function(name).graph for name in names]
 
