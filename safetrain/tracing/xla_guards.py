@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
+from safetrain.tracing import philox
 from safetrain.tracing.devices import has_gpu
 from safetrain.tracing.options import Jit
 
@@ -75,6 +76,9 @@ _INDEXING = _SCATTERS | _names(
     """
 )
 _HEADROOM = 2**20
+_PHILOX = (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
+# Fewer don't repay the longer compile.
+_LEAST_DRAWS_TO_SPELL_OUT = 1 << 15
 
 
 def conditions(op: tf.Operation, inputs: Sequence[tf.Tensor], guards: Guards) -> Iterator[tf.Tensor]:
@@ -88,7 +92,7 @@ def conditions(op: tf.Operation, inputs: Sequence[tf.Tensor], guards: Guards) ->
 def apply(op: tf.Operation, inputs: Sequence[tf.Tensor], guards: Guards) -> list[tf.Tensor]:
     """Add a copy of `op` to the current graph, in a form that loses no bad value."""
     if Guards.DRAWS in guards and is_swappable(op):
-        return [_uniform_as_on_the_graph(*inputs)]
+        return [_uniform_as_on_the_graph(op, *inputs)]
     if Guards.VALUES not in guards:
         return graphs.copy_op(op, inputs)
     if op.type == "Cast" and inputs[0].dtype == tf.bool and op.outputs[0].dtype != tf.bool:
@@ -227,10 +231,16 @@ def is_swappable(op: tf.Operation) -> bool:
     return op.type == "StatelessRandomUniformV2" and op.outputs[0].dtype == tf.float32
 
 
-def _uniform_as_on_the_graph(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, algorithm: tf.Tensor) -> tf.Tensor:
+def _uniform_as_on_the_graph(
+    op: tf.Operation, shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, algorithm: tf.Tensor
+) -> tf.Tensor:
     """Both draw the same Philox bits, but XLA makes a float from the high ones and TensorFlow from the low ones."""
-    bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=shape, key=key, counter=counter, alg=algorithm, dtype=tf.uint32
-    )
+    count, is_philox = op.outputs[0].shape.num_elements() or 0, tf.get_static_value(op.inputs[3]) in _PHILOX
+    if is_philox and _LEAST_DRAWS_TO_SPELL_OUT <= count < 2**31 and not has_gpu():
+        bits = tf.reshape(philox.bits(count, key, counter), shape)
+    else:
+        bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
+            shape=shape, key=key, counter=counter, alg=algorithm, dtype=tf.uint32
+        )
     one_to_two = tf.bitwise.bitwise_or(tf.bitwise.bitwise_and(bits, 0x7FFFFF), 0x3F800000)
     return tf.bitcast(one_to_two, tf.float32) - 1.0
