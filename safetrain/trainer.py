@@ -69,6 +69,7 @@ class SafeTrainer:
         track: State beyond what the steps use, for checkpoints and snapshots: variables, models, NumPy generators,
             and objects with `get_state()` and `set_state(state)`.
         jit: Whether to compile with XLA. "auto" does so only where it is faster and gives the same result.
+        rewrite: Whether to trace cheaper forms of Keras's large layers, which give its result up to rounding.
         run_eagerly: Don't trace: slower, but the step may be any Python.
         max_traces: The cap on a step's traces, and on the shapes that XLA compiles for it.
         buckets: Lengths to which a varying axis 1 is padded with zeros. This changes an unmasked model's result.
@@ -88,6 +89,7 @@ class SafeTrainer:
         eval_step: Callable[..., Any] | None = None,
         track: Any = (),
         jit: bool | Literal["auto"] = "auto",
+        rewrite: bool = True,
         run_eagerly: bool = False,
         max_traces: int = 8,
         buckets: Sequence[int] | None = None,
@@ -101,9 +103,16 @@ class SafeTrainer:
             raise ValueError(f'`jit` must be "auto", True or False, but is {jit!r}.')
         if jit is True and run_eagerly:
             raise ValueError("`jit=True` compiles the step and `run_eagerly=True` doesn't even trace it. Drop one.")
+        if not isinstance(rewrite, bool):
+            raise ValueError(f"`rewrite` must be True or False, but is {rewrite!r}.")
         lengths = None if buckets is None else check_buckets(buckets)
         options = Options(
-            jit, bool(run_eagerly), arguments.count("max_traces", max_traces), lengths, checkpoint_dir is not None
+            jit,
+            bool(run_eagerly),
+            arguments.count("max_traces", max_traces),
+            lengths,
+            checkpoint_dir is not None,
+            rewrite=rewrite,
         )
         self._runners = Runners(model, train_step, eval_step, track, options)
         self._seed = None if seed is None else arguments.shuffle_seed(seed)

@@ -11,9 +11,9 @@ import pytest
 import safetrain
 
 SIGNATURES = {
-    "SafeTrainer": "(model=None, *, train_step=None, eval_step=None, track=(), jit='auto', run_eagerly=False, "
-    "max_traces=8, buckets=None, memory_limit='auto', checkpoint_dir=None, checkpoint_every='epoch', resume=True, "
-    "seed=None)",
+    "SafeTrainer": "(model=None, *, train_step=None, eval_step=None, track=(), jit='auto', rewrite=True, "
+    "run_eagerly=False, max_traces=8, buckets=None, memory_limit='auto', checkpoint_dir=None, "
+    "checkpoint_every='epoch', resume=True, seed=None)",
     "SafeTrainer.snapshot": "(self)",
     "SafeTrainer.restore": "(self, snapshot)",
     "SafeTrainer.close": "(self)",

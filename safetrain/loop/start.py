@@ -24,6 +24,7 @@ from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
 from safetrain.state.variables import remember
 from safetrain.tracing.planner import Decision
+from safetrain.tracing.rewrites.catalogue import Choice
 
 
 class Start(abc.ABC):
@@ -156,6 +157,9 @@ class ResumedStart(Start):
         at, epochs = self._saved_at, self._run.epochs
         if at.epoch + at.is_in_epoch > epochs.stop:
             refuse_if(found, f"it was saved {at}, and this run has epochs={epochs.stop}")
+        # Before anything is traced, since the traces must be those of the saved run.
+        for runner, plan in zip(self._run.active, found.state["plans"], strict=False):
+            runner.step.pin_rewrites(Choice.from_stored(plan))
 
     def _will_read(self) -> bool:
         return not self._saved_at.is_finished(self._run.epochs)

@@ -136,7 +136,7 @@ class Checkpointer:
             "seed": run.seed,
             "position": at.to_stored(),
             "finished": at.is_finished(run.epochs),
-            "plans": [runner.planner.decision.to_stored() for runner in run.active],
+            "plans": [runner.planner.decision.to_stored() | runner.step.rewrites.to_stored() for runner in run.active],
             "callbacks": callback_state.collect(run.callbacks.callbacks),
         }
         store = self.series.store or self.series.emergency_store()

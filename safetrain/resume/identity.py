@@ -168,7 +168,10 @@ class Identity:
             if trace not in self._digests:
                 self._digests[trace] = computation.digest(trace.function.graph)
             layout = " ".join(map(str, trace.layout.leaves))
-            return [(f"`{runner.step.name}` on {layout}, forced={runner.planner.jit.forced}", self._digests[trace])]
+            how, rewrites = f"forced={runner.planner.jit.forced}", runner.step.rewrites
+            if rewrites.names:
+                how += f", rewrites={' '.join(rewrites.names)}, compiled={rewrites.compiles}"
+            return [(f"`{runner.step.name}` on {layout}, {how}", self._digests[trace])]
         return []
 
     def _libraries(self) -> str:

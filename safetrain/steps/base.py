@@ -13,7 +13,9 @@ from safetrain.data.layout import Layout
 from safetrain.data.rules import BatchRules
 from safetrain.distribute.replicas import Replicas
 from safetrain.distribute.workers import Workers
+from safetrain.tracing.devices import has_gpu
 from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.rewrites import catalogue, islands
 from safetrain.tracing.trace import Trace
 from safetrain.tracing.watching import Reads
 
@@ -39,6 +41,7 @@ class Step(abc.ABC):
         self.name, self.options, self.replicas = name, options, replicas
         self.workers = replicas.workers if replicas else Workers()
         self._reads = Reads()
+        self.rewrites = self._possible_rewrites(may_compile=options.resumable or islands.has_room())
 
     def __call__(self, batch: Any) -> Any:
         """Run the step on one batch, eagerly or in a trace."""
@@ -108,6 +111,16 @@ class Step(abc.ABC):
     @property
     def steps_per_execution(self) -> int:
         return 1
+
+    def pin_rewrites(self, saved: catalogue.Choice) -> None:
+        """Adopt a checkpoint's rewrites, but for those that the options or the devices now rule out."""
+        self.rewrites = saved.within(self._possible_rewrites(may_compile=True))
+
+    def _possible_rewrites(self, *, may_compile: bool) -> catalogue.Choice:
+        """They are made for one CPU: a GPU has cuDNN and XLA, and replicas combine their variables' updates."""
+        if not self.options.rewrite or self.replicas or has_gpu():
+            return catalogue.Choice()
+        return catalogue.Choice(catalogue.NAMES, may_compile and self.options.jit is not False and not metal.active())
 
     def eager_reason(self) -> str | None:
         if self.options.run_eagerly:

@@ -72,7 +72,7 @@ class FunctionStep(Step):
         def make() -> Trace:
             def inlining(functions: Sequence[Any]) -> Trace:
                 with shadowed(scan, jit, distributed=self.replicas is not None, also=functions):
-                    return Trace(self, layout, jit, resumable=self.options.resumable)
+                    return Trace(self, layout, jit, resumable=self.options.resumable, rewrites=self.rewrites)
 
             return self._reads.trace(self._roots, scan := self.scan(), inlining)
 

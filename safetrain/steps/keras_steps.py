@@ -50,10 +50,10 @@ class KerasStep(Step):
         own = traced_method(self._model, self.name)
         with shadowed(scan, jit, distributed=self.replicas is not None, own_function=own):
             made = self.replicas and self.replicas.variables_made
-            trace = Trace(self, layout, jit, resumable=self.options.resumable)
+            trace = Trace(self, layout, jit, resumable=self.options.resumable, rewrites=self.rewrites)
             # As tf.function does, leave out whatever ran only to build the model.
             if self.replicas and self.replicas.variables_made != made:
-                trace = Trace(self, layout, jit, resumable=self.options.resumable)
+                trace = Trace(self, layout, jit, resumable=self.options.resumable, rewrites=self.rewrites)
             return trace
 
     def check_ready(self, method: str) -> None:

@@ -134,11 +134,12 @@ class Runner:
             return None
         watcher = self._watcher
         most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
+        used = tuple(name for name in self.step.rewrites.names if any(name in each.rewrites for each in self.traces))
         if self.planner.keeps_tripping:
             return Plan(
-                "graph", "they keep meeting NaN or infinite values, which XLA treats differently", most, watcher
+                "graph", "they keep meeting NaN or infinite values, which XLA treats differently", most, watcher, used
             )
-        return Plan("xla" if self.planner.decision.xla else "graph", self.planner.decision.reason, most, watcher)
+        return Plan("xla" if self.planner.decision.xla else "graph", self.planner.decision.reason, most, watcher, used)
 
     @property
     def pace(self) -> int:
@@ -175,7 +176,7 @@ class Runner:
 
     def _drop_if_stale(self, *, mid_run: bool, thorough: bool = False) -> None:
         # Summaries go to the writer that was the default when the step was traced.
-        settings = self.step.eager_reason(), graphs.default_summary_writer()
+        settings = self.step.eager_reason(), graphs.default_summary_writer(), self.step.rewrites
         version = self.step.version(mid_run=mid_run, thorough=thorough)
         if (settings, version) != (self._settings, self._version):
             self.traces.clear()

@@ -15,6 +15,7 @@ class Options:
     buckets: list[int] | None
     resumable: bool = False
     """Whether checkpoints are written, so that another process must be able to trace the same graph."""
+    rewrite: bool = False
 
 
 class Jit(enum.Enum):

@@ -54,7 +54,7 @@ class Planner:
         self._answer: tuple[Jit, str] | None = None
         self.decision = Decision()
         self._steps_planned = 0
-        self._pinned = self._said_shapes_ran_out = False
+        self._pinned = self._said_shapes_ran_out = self._said_ruinous = False
 
     @property
     def jit(self) -> Jit:
@@ -70,6 +70,12 @@ class Planner:
         self._pinned = False
         self._steps_planned += steps or 0
         self.decision = Decision(self.jit.forced, self._jit_and_reason()[1], layout.rows)
+        if self.jit is Jit.ON and trace.is_ruined_by_xla and not self._said_ruinous:
+            self._said_ruinous = True
+            warn(
+                f"`{self._name}` trains convolutions, which XLA makes several times slower on a CPU, and it is "
+                f'compiled because {self.decision.reason}. Drop that, and jit="auto" will choose the faster plan.'
+            )
         if self.jit is not Jit.AUTO:
             return
         to_repay = trace.verdict.steps_to_repay * len(self._options.buckets or [None])

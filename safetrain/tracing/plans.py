@@ -18,6 +18,8 @@ class Plan:
     """The most steps that one call runs."""
     watcher: str | None = None
     """The callback whose batch hook cuts the blocks short, if there is one."""
+    rewrites: tuple[str, ...] = ()
+    """What the step computes in a cheaper form than Keras's."""
 
     def __str__(self) -> str:
         if self.mode == "eager":
@@ -25,7 +27,8 @@ class Plan:
         where = "through XLA" if self.mode == "xla" else "on the graph"
         blocks = f"up to {self.steps_per_call:,} a call" if self.steps_per_call > 1 else "one a call"
         hook = f" ({self.watcher} has a batch hook)" if self.watcher else ""
-        return f"Steps run {where}, {blocks}{hook}, because {self.reason}."
+        rewritten = f" Rewritten: {', '.join(self.rewrites)}." if self.rewrites else ""
+        return f"Steps run {where}, {blocks}{hook}, because {self.reason}.{rewritten}"
 
 
 class Budget:

@@ -81,7 +81,9 @@ class Program:
 
 
 def can_fuse(trace: Trace, collect: bool) -> bool:
-    """Tell whether a loop can carry the step's outputs."""
+    """Tell whether a loop can carry the step's outputs, and would serve it."""
+    if trace.is_ruined_by_xla:  # inside a loop, its convolutions are slower again
+        return False
     dense = all(isinstance(spec, tf.TensorSpec) for spec in trace.output_specs)
     return dense and (not collect or output_capacity(trace) > 1)
 

@@ -14,6 +14,7 @@ from safetrain.data import nests
 from safetrain.data.layout import Fixed, Layout
 from safetrain.tracing import xla_guards, xla_rule
 from safetrain.tracing.options import Jit
+from safetrain.tracing.rewrites.catalogue import Choice, rewriting
 
 Body = Callable[[Any], Any]
 
@@ -42,14 +43,26 @@ class Trace:
     """
 
     def __init__(
-        self, body: Body, layout: Layout, jit: Jit, *, differentiable: bool = False, resumable: bool = False
+        self,
+        body: Body,
+        layout: Layout,
+        jit: Jit,
+        *,
+        differentiable: bool = False,
+        resumable: bool = False,
+        rewrites: Choice | None = None,
     ) -> None:
         collect_dropped_traces()
         self.layout, self._resumable = layout, resumable
         self.verdict = xla_rule.XlaVerdict()
+        self.is_ruined_by_xla = False
+        """Whether XLA is forced on a step that it makes far slower."""
         self.guards = xla_guards.guards_for(jit)
         self._tree: nests.Tree = None
         self._is_tensor: list[bool] = []
+        self._choice = Choice() if rewrites is None else rewrites.under_xla() if jit.forced else rewrites
+        self.rewrites: set[str] = set()
+        """The names of those that it uses."""
 
         gradients: list[str] = []
         this = weakref.proxy(self)  # TensorFlow may keep the traced closure
@@ -61,9 +74,10 @@ class Trace:
                 gradients.extend(_custom_gradients(tf.compat.v1.get_default_graph()))
 
         weakref.finalize(self, _Litter.note, gradients).atexit = False
-        self.function = tf.function(step, autograph=False).get_concrete_function(
-            *[form.spec() for form in layout.forms]
-        )
+        tried = None
+        while tried != self._choice:  # a rewrite that couldn't give the gradient asked of it has left the choice
+            tried, specs = self._choice, [form.spec() for form in layout.forms]
+            self.function = tf.function(step, autograph=False).get_concrete_function(*specs)
         # The registry would pin the graph for good, and the optimizer alone adds an entry to each trace.
         if not differentiable:
             graphs.drop_gradients(gradients)
@@ -84,8 +98,9 @@ class Trace:
         return nests.unflatten(self._tree, [next(remaining) if is_tensor else None for is_tensor in self._is_tensor])
 
     def _record(self, body: Body, tensors: Sequence[Any], jit: Jit) -> list[Any]:
-        with graphs.xla_control_flow(jit.forced):
+        with graphs.xla_control_flow(jit.forced), rewriting(self._choice) as site:
             result = body(nests.unflatten(self.layout.tree, self.layout.fill(tensors)))
+        self.rewrites, self._choice = site.used, self._choice.without(site.spoiled)
         leaves, self._tree = nests.flatten(result)
         leaves = [None if isinstance(leaf, tf.Operation) else leaf for leaf in leaves]
         self._is_tensor = [leaf is not None for leaf in leaves]
@@ -94,7 +109,8 @@ class Trace:
         if not self._resumable:  # a restarted process has seen other shapes, and must round alike
             caches.bound_fused_shapes(graph)
         if jit is Jit.AUTO:
-            self.verdict = xla_rule.judge(graph)
+            self.verdict = xla_rule.judge(graph, is_rewritten=site.needs_graph)
+        self.is_ruined_by_xla = jit.forced and xla_rule.is_ruinous(graph)
         return outputs
 
 

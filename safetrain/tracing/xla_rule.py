@@ -23,8 +23,12 @@ _GUESSED_TRIPS = 10
 # some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
 _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
+# The graph spreads a large op over the cores, so fusing it saves only this share.
+_SHARE_THAT_FUSING_SAVES = 0.25
 _MULTIPLIES_AN_ELEMENT = 16
 _MOST_PRODUCTS_PER_SAVING = 6
+# Beyond this a loop's values no longer fit a cache, and the graph, which runs loops side by side, is as fast or faster.
+_MOST_ELEMENTS_IN_LOOPS = 16_000_000
 # A guarded block keeps a copy of the variables, to undo a step that met a bad value.
 _MOST_VARIABLE_BYTES = 128 << 20
 
@@ -36,20 +40,38 @@ class XlaVerdict:
     steps_to_repay: int = 0
 
 
-def judge(graph: tf.Graph) -> XlaVerdict:
+def judge(graph: tf.Graph, *, is_rewritten: bool = False) -> XlaVerdict:
+    """Judge a finished trace. It `is_rewritten` if it holds forms that are made for the graph."""
+    if is_rewritten:
+        return XlaVerdict("the step's time goes into large layers, which are fastest there")
     on_cpu = not has_gpu()
-    ops = saving = products = 0
+    ops = overhead = fusible = looped = products = 0
     for op, calls, place in _walk(graph, 1, "top"):
         if place != "compiled" and (obstacle := _obstacle(op, place, on_cpu)):
             return XlaVerdict(obstacle)
         ops += 1
-        saving += calls * (_COST_OF_AN_OP + _elements_written(op))
-        products += calls * _multiplies(op) // _MULTIPLIES_AN_ELEMENT
-    if on_cpu and products > _MOST_PRODUCTS_PER_SAVING * saving:
+        written = calls * _elements_written(op)
+        looped += written if calls > 1 else 0
+        if place != "compiled":  # or compiling the step changes nothing for it
+            overhead += calls * _COST_OF_AN_OP
+            fusible += written
+            products += calls * _multiplies(op) // _MULTIPLIES_AN_ELEMENT
+    if on_cpu and looped > _MOST_ELEMENTS_IN_LOOPS:
+        return XlaVerdict("the step's time goes into long loops, which compiling it whole doesn't speed up on a CPU")
+    if on_cpu and products > _MOST_PRODUCTS_PER_SAVING * (overhead + fusible):
         return XlaVerdict("the step's time goes into large matrix products, which XLA doesn't speed up on a CPU")
     if on_cpu and graphs.captured_bytes(graph) > _MOST_VARIABLE_BYTES:
         return XlaVerdict("XLA would need a second copy of the model's large variables")
+    saving = overhead + _SHARE_THAT_FUSING_SAVES * fusible
     return XlaVerdict(None, math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving)))
+
+
+def is_ruinous(graph: tf.Graph) -> bool:
+    """Tell whether XLA is known to make a step several times slower, as it does a convolution's gradient on a CPU."""
+    return not has_gpu() and any(
+        op.type.startswith(_CONVOLUTIONS) and "Backprop" in op.type
+        for op in graphs.all_ops(graph, graphs.is_control_flow)
+    )
 
 
 def _walk(graph: tf.Graph, calls: int, place: str) -> Iterator[tuple[tf.Operation, int, str]]:

@@ -107,6 +107,25 @@ def test_auto_leaves_large_matrix_products_to_the_graph():
     assert verdict(lambda x: x @ x, (16, 16)).obstacle is None
 
 
+def test_auto_leaves_long_loops_over_large_tensors_to_the_graph():
+    def looping(x):
+        return tf.while_loop(lambda _: True, lambda y: [tf.tanh(y)], [x], maximum_iterations=200)
+
+    assert "long loops" in verdict(looping, (512, 512)).obstacle
+    assert verdict(looping, (16, 16)).obstacle is None
+
+
+def test_forcing_xla_on_convolutions_warns_once_and_keeps_them_out_of_a_loop():
+    ours, theirs = twins(lambda: classifier(layers.Reshape((4, 2)), layers.Conv1D(2, 2), layers.Flatten()))
+    trainer = SafeTrainer(ours, jit=True)
+    with pytest.warns(SafeTrainWarning, match="several times slower on a CPU.*jit=True"):
+        trainer.fit(X, Y, batch_size=4, shuffle=False, verbose=0)
+    trainer.fit(X, Y, batch_size=4, shuffle=False, verbose=0)
+    theirs.fit(X, Y, batch_size=4, epochs=2, shuffle=False, verbose=0)
+    assert (trainer.plan.mode, trainer.plan.steps_per_call) == ("xla", 1)
+    assert_close(ours.get_weights(), theirs.get_weights())
+
+
 def test_auto_compiles_only_once_the_runs_are_long_enough_and_says_why():
     trainer = SafeTrainer(linear())
     assert trainer.plan is None

@@ -1,0 +1,31 @@
+"""Keras's private names that the rewrites stand in for, or read."""
+
+from typing import Any
+
+import keras
+
+from safetrain._private.access import Module, needed, optional
+
+backend = Module("keras.src.backend")
+
+Place = tuple[Any, str]
+"""A class or a module, and the name of a function in it."""
+
+
+@optional(())
+def in_the_back_end(name: str) -> tuple[Place, ...]:
+    """Return where the layers find one of the back end's network functions, such as `gelu`."""
+    module = getattr(backend.imported, "ops", backend.imported).nn  # Keras 3.12 has no `ops` there
+    getattr(module, name)
+    return ((module, name),)
+
+
+def logits_behind(probabilities: Any) -> Any:
+    """Return what a softmax was applied to, which Keras's losses use in place of its result; or None."""
+    return getattr(probabilities, "_keras_logits", None)
+
+
+@needed
+def adam_moments(optimizer: keras.Optimizer, variable: Any) -> tuple[keras.Variable, keras.Variable]:
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index], optimizer._velocities[index]

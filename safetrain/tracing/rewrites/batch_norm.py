@@ -1,0 +1,58 @@
+"""BatchNormalization as one fused kernel. Keras spells it as a dozen ops, and keeps most results for the gradient."""
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, elements, is_large, is_plain, is_stock
+
+_NAME = "BatchNormalization"
+
+
+def _apply(site: Site, _: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    if not (
+        is_stock(layer, [keras.layers.BatchNormalization], "_moments")
+        and is_plain(inputs)
+        and layer.compute_dtype == layer.variable_dtype == "float32"
+        and layer.axis in (-1, inputs.shape.rank - 1)
+        and mask is None
+        and not tf.is_tensor(training)
+        and not getattr(layer, "renorm", False)
+        and isinstance(layer.epsilon, float)
+        and elements(inputs) > inputs.shape[-1]
+        and (is_large(elements(inputs), 2) or site.stays_on_graph())
+    ):
+        return NotImplemented
+    width = inputs.shape[-1]
+    rows = elements(inputs) // width
+    images = inputs if inputs.shape.rank == 4 else tf.reshape(inputs, [inputs.shape[0], 1, -1, width])
+    scale = tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones([width])
+    offset = tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros([width])
+    mean, variance = tf.convert_to_tensor(layer.moving_mean), tf.convert_to_tensor(layer.moving_variance)
+    if training and layer.trainable:
+        forward, backward = functools.partial(_forward, layer.epsilon), functools.partial(_backward, layer.epsilon)
+        outputs, batch_mean, unbiased = site.with_gradient(_NAME, forward, backward, [images, scale, offset])
+        layer.moving_mean.assign(mean * layer.momentum + batch_mean * (1.0 - layer.momentum))
+        layer.moving_variance.assign(variance * layer.momentum + unbiased * ((1.0 - layer.momentum) * (1 - 1 / rows)))
+    else:
+        outputs = tf.raw_ops.FusedBatchNormV3(
+            x=images, scale=scale, offset=offset, mean=mean, variance=variance, epsilon=layer.epsilon, is_training=False
+        ).y
+    return outputs if images is inputs else tf.reshape(outputs, inputs.shape)
+
+
+def _forward(epsilon: float, x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[Tensors, Tensors]:
+    results = tf.raw_ops.FusedBatchNormV3(x=x, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon)
+    return results[:3], results[3:]
+
+
+def _backward(epsilon: float, inputs: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
+    """TensorFlow has this gradient, but differentiates it once more in another way than it does Keras's ops."""
+    reserved = {f"reserve_space_{number}": tensor for number, tensor in enumerate(saved, 1)}
+    x, scale, _ = inputs
+    return tf.raw_ops.FusedBatchNormGradV3(y_backprop=upstream[0], x=x, scale=scale, epsilon=epsilon, **reserved)[:3]
+
+
+REWRITE = Rewrite(_NAME, lambda: [(keras.layers.BatchNormalization, "call")], _apply)

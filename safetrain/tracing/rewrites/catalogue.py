@@ -1,0 +1,98 @@
+"""The list of rewrites, a step's choice among them, and the patches that put them in Keras's place."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from safetrain._private import scopes
+from safetrain.tracing.rewrites import adam, batch_norm, cross_entropy, einsum_dense, gelu, layer_norm, recurrent
+from safetrain.tracing.rewrites.site import Rewrite, Site
+
+REWRITES = tuple(each.REWRITE for each in (batch_norm, recurrent, layer_norm, einsum_dense, gelu, cross_entropy, adam))
+NAMES = tuple(rewrite.name for rewrite in REWRITES)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The rewrites that a step's traces may use. Each still has its own conditions."""
+
+    names: tuple[str, ...] = ()
+    compiles: bool = False
+    """Whether they may compile parts of the step with XLA."""
+
+    def within(self, other: "Choice") -> "Choice":
+        names = tuple(name for name in self.names if name in other.names)
+        return Choice(names, bool(names) and self.compiles and other.compiles)
+
+    def without(self, names: set[str]) -> "Choice":
+        return dataclasses.replace(self, names=tuple(name for name in self.names if name not in names))
+
+    def under_xla(self) -> "Choice":
+        """Return what is left for a step that is compiled whole."""
+        return self.within(Choice(tuple(rewrite.name for rewrite in REWRITES if rewrite.suits_xla)))
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"rewrites": list(self.names), "rewrites compile": self.compiles}
+
+    @classmethod
+    def from_stored(cls, plan: Mapping[str, Any]) -> "Choice":
+        """Read one of a checkpoint's plans. Those of 0.1.0 have no rewrites."""
+        return cls(tuple(plan.get("rewrites", ())), plan.get("rewrites compile", False))
+
+
+@contextlib.contextmanager
+def rewriting(choice: Choice) -> Iterator[Site]:
+    """Have the chosen rewrites act on the graph that is being traced, and on no other."""
+    site = Site(tf.compat.v1.get_default_graph(), choice.names, compiles=choice.compiles)
+    with scopes.patched(rewriting, _install) if choice.names else contextlib.nullcontext(), scopes.marked(Site, site):
+        yield site
+
+
+def _install() -> Callable[[], None]:
+    with contextlib.ExitStack() as undo:
+        for rewrite in REWRITES:
+            for owner, name in rewrite.places():
+                if _is_keras_own(original := getattr(owner, name)):
+                    if name in vars(owner):
+                        undo.callback(setattr, owner, name, original)
+                    else:
+                        undo.callback(delattr, owner, name)
+                    setattr(owner, name, _stand_in(rewrite, original))
+        return undo.pop_all().close
+
+
+def _is_keras_own(function: Any) -> bool:
+    """A program may have put its own function there. `functools.wraps` hides a wrapper's module, not its globals."""
+    return inspect.isfunction(function) and function.__globals__["__name__"].startswith("keras.src.")
+
+
+def _stand_in(rewrite: Rewrite, original: Callable[..., Any]) -> Callable[..., Any]:
+    apply = tf.autograph.experimental.do_not_convert(rewrite.apply)
+
+    @functools.wraps(original)  # it takes Keras's module too, which AutoGraph leaves alone
+    def call(*args: Any, **kwargs: Any) -> Any:
+        site = scopes.mark(Site)
+        if site and rewrite.name in site.names and site.is_here() and _fits(rewrite, args, kwargs):
+            result = apply(site, original, *args, **kwargs)
+            if result is not NotImplemented:
+                site.used.add(rewrite.name)
+                site.needs_graph |= not rewrite.suits_xla
+                return result
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _fits(rewrite: Rewrite, args: Any, kwargs: Any) -> bool:
+    """A later Keras may pass an argument that the rewrite knows nothing of."""
+    try:
+        inspect.signature(rewrite.apply).bind(None, None, *args, **kwargs)
+    except TypeError:
+        return False
+    return True

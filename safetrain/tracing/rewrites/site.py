@@ -1,0 +1,162 @@
+"""What a rewrite is, and what it may ask of the trace that it works in."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from safetrain._private import keras_methods
+from safetrain._private.layers import Place
+from safetrain.tracing.rewrites import islands
+
+# Below this many elements an op's cost is mostly the executor's, and XLA does best with the whole step.
+_LARGE = 1 << 17
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
+
+Tensors = Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A stand-in for a function of Keras's."""
+
+    name: str
+    """Plans show it and checkpoints pin it, so a form that rounds otherwise needs a new name."""
+    places: Callable[[], Iterable[Place]]
+    apply: Callable[..., Any]
+    """Takes a `Site`, Keras's function and its arguments. Returns the result, or NotImplemented to stand aside."""
+    suits_xla: bool = False
+    """Whether its ops may be part of a step that is compiled whole. The others keep their step on the graph."""
+
+
+class Site:
+    """One trace in the making, as the rewrites see it.
+
+    Args:
+        compiles: Whether they may use `islands`.
+    """
+
+    def __init__(self, graph: tf.Graph, names: Sequence[str], *, compiles: bool) -> None:
+        self._graph, self.names, self._compiles = graph, names, compiles
+        self.used: set[str] = set()
+        self.spoiled: set[str] = set()
+        """The rewrites of which more was asked than a first gradient. The trace is wrong, and must be made anew."""
+        self.needs_graph = False
+        self._searched: dict[tf.Graph, int] = {}
+
+    def is_here(self) -> bool:
+        """Tell whether new ops go into this trace: not into a `tf.function` that outlives it, nor to be vectorised."""
+        graph = tf.compat.v1.get_default_graph()
+        while graph is not self._graph and getattr(graph, "is_control_flow_graph", False):
+            graph = graph.outer_graph
+        return graph is self._graph and not tf.executing_eagerly() and not _is_vectorised()
+
+    def stays_on_graph(self) -> bool:
+        """Tell whether what is traced so far rules out compiling the whole step."""
+        if not self.needs_graph:
+            ops = (graph := tf.compat.v1.get_default_graph()).get_operations()
+            if any(op.type.startswith(_CONVOLUTIONS) for op in ops[self._searched.get(graph, 0) :]):
+                return True
+            self._searched[graph] = len(ops)
+        return self.needs_graph
+
+    def can_compile(self, *tensors: Any) -> bool:
+        return self._compiles and all(each is None or each.shape.is_fully_defined() for each in tensors)
+
+    def with_gradient(
+        self,
+        name: str,
+        forward: Callable[..., tuple[Tensors, Tensors]],
+        backward: Callable[[Tensors, Tensors, Tensors], Tensors] | None,
+        inputs: Tensors,
+    ) -> list[tf.Tensor]:
+        """Return the outputs of `forward`, with `backward` as their gradient. Any input may be None.
+
+        Args:
+            forward: From the inputs to the outputs, and to what else `backward` needs.
+            backward: From the inputs, those saved tensors and the outputs' gradients to the inputs' gradients.
+                None, if no gradient is expected.
+        """
+        graph, given = tf.compat.v1.get_default_graph(), [each for each in inputs if each is not None]
+
+        def run(*tensors: tf.Tensor) -> Any:
+            remaining = map(tf.stop_gradient, tensors)
+            cut = [None if each is None else next(remaining) for each in inputs]
+            outputs, saved = forward(*cut)
+
+            def gradient(*upstream: Any) -> list[Any]:
+                if backward is None or tf.compat.v1.get_default_graph() is not graph or _is_vectorised():
+                    return self._spoil(name, tensors)
+                dense = [tf.convert_to_tensor(each) for each in upstream]
+                shaped = [
+                    tf.ensure_shape(d, y.shape) if d.shape != y.shape else d
+                    for d, y in zip(dense, outputs, strict=True)
+                ]
+                found = backward(cut, saved, [tf.stop_gradient(each) for each in shaped])
+                wanted = [d for d, each in zip(found, inputs, strict=True) if each is not None]
+                return self._watched(name, wanted, [*tensors, *dense])
+
+            return list(outputs), gradient
+
+        return tf.custom_gradient(run)(*given)
+
+    def fused(self, name: str, function: Callable[..., tf.Tensor], settings: Hashable, inputs: Tensors) -> tf.Tensor:
+        """Return `function(settings, *inputs)` from an island. A second one gives its gradient from the same inputs."""
+
+        def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
+            return [islands.call(function, settings, tensors)], []
+
+        def backward(tensors: Tensors, _: Tensors, upstream: Tensors) -> Tensors:
+            return islands.call(pull_back, (function, settings), [*upstream, *tensors])
+
+        return self.with_gradient(name, forward, backward, inputs)[0]
+
+    def _watched(self, name: str, gradients: Tensors, sources: Tensors) -> list[Any]:
+        """Return the gradients in a form that notices when it is itself differentiated, as in a gradient penalty."""
+        present = [each for each in gradients if each is not None]
+
+        def run(*tensors: tf.Tensor) -> Any:
+            return list(tensors[: len(present)]), lambda *_: self._spoil(name, tensors)
+
+        passed = iter(tf.custom_gradient(run)(*present, *sources))
+        return [None if each is None else next(passed) for each in gradients]
+
+    def _spoil(self, name: str, tensors: Tensors) -> list[Any]:
+        """Let the trace come to its end, since an error would leave the variables that it has made without values."""
+        self.spoiled.add(name)
+        return [tf.zeros_like(each) if each.dtype.is_floating else None for each in tensors]
+
+
+def pull_back(what: tuple[Callable[..., tf.Tensor], Hashable], upstream: tf.Tensor, *inputs: Any) -> list[Any]:
+    """Return the gradient of a function with its settings, for each input that is a float."""
+    function, settings = what
+    floats = [each for each in inputs if each is not None and each.dtype.is_floating]
+    output = function(settings, *inputs)
+    found = dict(zip(map(id, floats), tf.gradients(output, floats, upstream), strict=True))
+    return [found.get(id(each)) for each in inputs]
+
+
+def is_plain(*tensors: Any) -> bool:
+    """Tell whether these are dense float32 tensors of known rank."""
+    return all(isinstance(x, tf.Tensor) and x.dtype == tf.float32 and x.shape.rank is not None for x in tensors)
+
+
+def is_stock(part: Any, kinds: Sequence[type], *methods: str) -> bool:
+    """Tell whether a layer or an optimizer is one of Keras's own classes, with these methods as Keras wrote them."""
+    return type(part) in kinds and all(keras_methods.is_stock(part, name) for name in methods if hasattr(part, name))
+
+
+def is_large(count: int, times: float = 1) -> bool:
+    """Tell whether so many elements are worth a rewrite, for one that needs `times` the usual number."""
+    return count >= times * _LARGE
+
+
+def elements(tensor: tf.Tensor) -> int:
+    """Return a tensor's size, or 0 if its shape is open."""
+    return tensor.shape.num_elements() or 0
+
+
+def _is_vectorised() -> bool:
+    """`tf.vectorized_map` and `tape.jacobian` trace their body under this name, and then convert it op by op."""
+    return "loop_body" in tf.get_current_name_scope()

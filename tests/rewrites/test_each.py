@@ -1,0 +1,178 @@
+"""Each rewrite gives Keras's outputs, gradients, statistics and dropout masks, over seeded shapes and settings.
+
+They rest on layers.in_the_back_end, layers.logits_behind and layers.adam_moments.
+"""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from safetrain import SafeTrainer
+from safetrain.tracing.rewrites import recurrent
+from tests.rewrites.oracle import compare, normal, pick, scramble, with_gradients
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_batch_normalization(seed):
+    rng = np.random.default_rng(seed)
+    x = 3 + 2 * normal(rng, *rng.integers(3, 7, 2 + seed % 4))
+    layer = layers.BatchNormalization(
+        axis=pick(rng, -1, x.ndim - 1),
+        momentum=pick(rng, 0.99, 0.5),
+        epsilon=pick(rng, 1e-3, 1e-7, 0.5),
+        center=pick(rng, True, False),
+        scale=pick(rng, True, False),
+        trainable=pick(rng, True, True, True, False),
+    )
+    layer.build(x.shape)
+    training = pick(rng, True, True, False)
+    body = with_gradients(lambda x: layer(x, training=training), scramble(rng, layer).trainable_weights)
+    assert compare(body, [x], layer.variables, calls=2).rewrites == {"BatchNormalization"}
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_recurrent_layers(seed, monkeypatch):
+    monkeypatch.setattr(recurrent, "_WIDE_BATCH", 2 if seed >= 12 else 99)
+    rng = np.random.default_rng(seed)
+    rows, steps, features, units = map(int, rng.integers(1, 7, 4))
+    rows, features = (rows + 1, min(features, units)) if seed >= 12 else (rows, features)
+    kind = (layers.LSTM, layers.GRU, layers.SimpleRNN)[seed % 3]
+    flags = {name: pick(rng, True, False) for name in ("return_sequences", "return_state", "go_backwards", "use_bias")}
+    flags |= {"dropout": pick(rng, 0.0, 0.4), "recurrent_dropout": pick(rng, 0.0, 0.4)}
+    is_stateful, is_both_ways = seed % 8 == 0, seed % 4 == 1
+    flags["go_backwards"] &= not is_both_ways
+    layer = kind(units, activation=pick(rng, "tanh", "tanh", "relu"), stateful=is_stateful, **flags)
+    layer = layers.Bidirectional(layer) if is_both_ways else layer
+    count = (1 + (kind is layers.LSTM)) * (1 + is_both_ways) * pick(rng, 0, 1) * (not is_stateful)
+    inputs = [normal(rng, rows, steps, features), rng.random((rows, steps)) < 0.6]
+    inputs += [normal(rng, rows, units) for _ in range(count)]
+    is_masked, training = pick(rng, True, True, False), pick(rng, True, True, False)
+
+    def call(x, mask, *states):
+        return layer(x, initial_state=list(states) or None, mask=mask if is_masked else None, training=training)
+
+    call(*map(tf.constant, inputs))
+    body = with_gradients(call, scramble(rng, layer).trainable_weights)
+    open_axes = (0,) if count else (0, 1)
+    how = {"compiles": seed % 2 == 0 or seed >= 12, "open_axes": open_axes if seed in (3, 7, 10) else ()}
+    assert compare(
+        body, inputs, [*layer.variables, *(layer.states if is_stateful else ())], calls=2, **how
+    ).rewrites == {"recurrent layers"}
+    if seed % 3 == 2 - seed // 7:  # with no tape, the loop keeps less
+        variables = [*layer.variables, *(layer.states if is_stateful else ())]
+        assert compare(lambda *each: tf.nest.flatten(call(*each)), inputs, variables).rewrites == {"recurrent layers"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_layer_normalization(seed):
+    rng = np.random.default_rng(seed)
+    x = 3 + normal(rng, *rng.integers(3, 7, 2 + seed % 3))
+    layer = layers.LayerNormalization(epsilon=pick(rng, 1e-6, 0.5), center=seed < 2, scale=seed % 2 == 0)
+    layer.build(x.shape)
+    assert compare(with_gradients(layer, scramble(rng, layer).weights), [x]).rewrites == {"LayerNormalization"}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_einsum_dense_in_attention(seed):
+    rng = np.random.default_rng(seed)
+    rows, asked, known, heads, width = map(int, rng.integers(2, 6, 5))
+    layer = layers.MultiHeadAttention(heads, width)
+    inputs = [normal(rng, rows, asked, 3), normal(rng, rows, known, 4), rng.random((rows, asked, known)) < 0.5]
+
+    def call(query, value, mask):
+        return layer(query, value, attention_mask=mask if seed % 2 else None, use_causal_mask=not seed)
+
+    call(*map(tf.constant, inputs))
+    weights = [each for each in scramble(rng, layer).weights if "key/bias" not in each.path]  # its gradient is noise
+    assert compare(with_gradients(call, weights), inputs).rewrites == {"EinsumDense"}
+
+
+@pytest.mark.parametrize(
+    ("equation", "shape", "bias_axes", "is_a_product"),
+    [
+        ("abc,cde->abde", (3, 2, 5), "de", True),
+        ("abc,cde->abde", (3, 2, 5), "bd", True),
+        ("abc,bcd->ad", (2,), None, True),
+        ("abc,cbd->ad", (2,), None, False),
+        ("abc,cd->adb", (3, 3), "d", False),
+        ("abc,bcd->abd", (3, 2), None, False),
+        ("...c,cd->...d", (2,), "d", False),
+    ],
+)
+def test_einsum_dense(equation, shape, bias_axes, is_a_product):
+    rng, layer = np.random.default_rng(0), layers.EinsumDense(equation, shape, "tanh", bias_axes)
+    layer(x := normal(rng, 4, 3, 3))
+    assert bool(compare(with_gradients(layer, scramble(rng, layer).weights), [x]).rewrites) == is_a_product
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu(approximate):
+    x = 4 * normal(np.random.default_rng(0), 50, 7)
+    assert compare(with_gradients(lambda x: keras.activations.gelu(x, approximate)), [x]).rewrites == {"GELU"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_cross_entropy(seed):
+    rng = np.random.default_rng(seed)
+    logits = 5 * normal(rng, *rng.integers(2, 7, 2 + seed % 2))
+    labels = rng.integers(logits.shape[-1], size=logits.shape[:-1]).astype(pick(rng, "int32", "float32"))
+    loss = keras.losses.SparseCategoricalCrossentropy(seed < 2, ignore_class=1 if seed == 1 else None, reduction=None)
+    body = with_gradients(lambda x: loss(labels, x if seed < 2 else keras.activations.softmax(x)))
+    assert compare(body, [logits]).rewrites == {"cross-entropy"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_adam(seed):
+    rng = np.random.default_rng(seed)
+    table, dense = layers.Embedding(9, 3), layers.Dense(2)
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), table, dense])
+    optimizer = pick(rng, keras.optimizers.Adam, keras.optimizers.AdamW)(
+        pick(rng, 0.1, keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)),
+        beta_1=pick(rng, 0.9, 0.5),
+        beta_2=pick(rng, 0.999, 0.9),
+        epsilon=pick(rng, 1e-7, 0.1),
+        **pick(rng, {}, {}, {"clipnorm": 0.1}, {"use_ema": True}, {"gradient_accumulation_steps": 2}),
+    )
+    optimizer.build(model.weights)
+
+    def body(tokens):  # they repeat, and leave some rows out
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(model((tokens + tf.cast(optimizer.iterations, tf.int32)) % 9)))
+        optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+        return loss
+
+    tokens = rng.integers(4, size=(4, 5), dtype="int32")
+    trace = compare(body, [tokens], [*model.weights, *optimizer.variables], calls=4)
+    assert trace.rewrites == {"Adam"}
+    assert {id(each.value) for each in optimizer.variables if each.ndim} <= set(map(id, trace.written_variables))
+
+
+BAD_VALUES = {
+    "BatchNormalization": lambda: layers.BatchNormalization(),
+    "recurrent layers": lambda: layers.LSTM(3, return_sequences=True),
+    "LayerNormalization": lambda: layers.LayerNormalization(),
+    "GELU": lambda: layers.Activation("gelu"),
+    "cross-entropy": lambda: layers.Lambda(
+        lambda x: keras.ops.sparse_categorical_crossentropy(tf.ones((4, 5)), x, from_logits=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BAD_VALUES)
+def test_a_nan_or_an_infinity_spoils_the_same_outputs(name):
+    x, layer = normal(np.random.default_rng(0), 4, 5, 6), BAD_VALUES[name]()
+    x[0, 1, 0], x[1, 2, 1], x[2, 3, 2] = np.nan, np.inf, -np.inf
+    layer.build(x.shape)
+    assert compare(lambda x: layer(x, training=True), [x], layer.variables).rewrites == {name}
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_out_of_range_raises_tensorflows_own_error(label):
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(3)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    trainer = SafeTrainer(model)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="outside the valid range"):
+        trainer.fit(np.ones((2, 2)), np.array([0, label]), verbose=0)
+    assert trainer.plan.rewrites == ("cross-entropy",)
