@@ -102,3 +102,20 @@ LARGE = {
     "bilstm": LargeWorkload(bilstm, (100,), "int32", classes=2, batch_size=32, steps=20),
     "text_cnn": LargeWorkload(text_cnn, (400,), "int32", classes=2, batch_size=32, steps=20),
 }
+
+
+def stacked_bilstm():
+    stack = [layers.Bidirectional(layers.LSTM(64, return_sequences=more)) for more in (True, False)]
+    return keras.Sequential(
+        [keras.Input((200,), dtype="int32"), layers.Embedding(20_000, 128), *stack, layers.Dense(2)]
+    )
+
+
+def series_lstm():
+    return keras.Sequential([keras.Input((120, 14)), layers.LSTM(32), layers.Dense(2)])
+
+
+RECURRENT = {
+    "stacked_bilstm": LargeWorkload(stacked_bilstm, (200,), "int32", classes=2, batch_size=32, steps=8),
+    "series_lstm": LargeWorkload(series_lstm, (120, 14), "float32", classes=2, batch_size=256, steps=20),
+}

@@ -1,19 +1,12 @@
-"""Draws the README's picture: memory, which it measures, and speed, from what speed.py has saved.
+"""Draws the README's picture: memory, which it measures, and speed, from the tables in docs/benchmarks.md."""
 
-python benchmarks/speed.py --save speed.json
-python benchmarks/picture.py speed.json
-"""
-
-import json
-import sys
-from pathlib import Path
+import itertools
+import re
 
 import matplotlib.pyplot as plt
 import memory
 import numpy as np
-import speed
-from harness import ROOT, fresh, ratio
-from timing import Timing
+from harness import ROOT, fresh
 
 OURS, DEFAULT, TUNED = "#1f6fd0", "#b9bfc9", "#6b7280"
 
@@ -31,29 +24,39 @@ def draw_memory(axes):
     axes.set_title(f"Memory, in 3 epochs on a {memory.DATA_MIB:,} MiB array", loc="left", weight="bold")
 
 
-def draw_speed(axes, results):
-    seconds = [{way: [Timing(*run).whole for run in runs] for way, runs in ways.items()} for ways in results.values()]
+def ratios(column, count):
+    """Return each workload's first ratios, against default and then tuned `fit`, from the table with this column."""
+    lines = (ROOT / "docs/benchmarks.md").read_text().splitlines()
+    start = next(number for number, line in enumerate(lines) if f"| {column} |" in line)
+    rows = itertools.takewhile(bool, lines[start + 2 :])
+    return {row.split()[1]: [float(each) for each in re.findall(r"\*\*([\d.]+)×", row)[:count]] for row in rows}
+
+
+def draw_speed(axes, table, title, label):
+    ours, *over_tuned = np.transpose(list(table.values()))
     bars = {
-        "SafeTrainer": (OURS, [each[speed.OURS] for each in seconds]),
-        "model.fit, hand-tuned": (TUNED, [speed.best(each, speed.TUNED) for each in seconds]),
-        "model.fit": (DEFAULT, [each[speed.DEFAULT] for each in seconds]),
+        "SafeTrainer": (OURS, ours),
+        **({"model.fit, hand-tuned": (TUNED, ours / over_tuned[0])} if over_tuned else {}),
+        "model.fit": (DEFAULT, np.ones(len(table))),
     }
-    for place, (label, (color, samples)) in enumerate(bars.items()):
-        speeds = [ratio(each[speed.DEFAULT], own) for each, own in zip(seconds, samples)]
-        drawn = axes.barh(np.arange(len(results)) + 0.28 * (place - 1), speeds, 0.26, color=color, label=label)
+    for place, (name, (color, speeds)) in enumerate(bars.items()):
+        drawn = axes.barh(
+            np.arange(len(table)) + 0.28 * (place - (len(bars) - 1) / 2), speeds, 0.26, color=color, label=name
+        )
         if color == OURS:
             axes.bar_label(drawn, fmt="%.1f×", padding=3, color=OURS, weight="bold")
-    axes.set_yticks(range(len(results)), results)
+    axes.set_yticks(range(len(table)), table)
     axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.legend(loc="lower right", frameon=False)
-    axes.set(xlabel="times the speed of model.fit, with tracing and compiling counted")
-    axes.set_title("Speed of a whole run", loc="left", weight="bold")
+    axes.margins(x=0.15)
+    axes.set(xlabel=label)
+    axes.set_title(title, loc="left", weight="bold")
 
 
 if __name__ == "__main__":
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
-    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), width_ratios=(4, 5), layout="constrained")
-    draw_speed(right, json.loads(Path(sys.argv[1]).read_text()))
+    figure, (left, small, large) = plt.subplots(1, 3, figsize=(14, 4), layout="constrained")
+    draw_speed(small, ratios("against default", 2), "Small models: a whole run", "times the speed of model.fit")
+    draw_speed(large, ratios("against default `fit`", 1), "Real size: a steady step", "times the speed of model.fit")
+    small.legend(loc="center right", frameon=False)
     draw_memory(left)
-    figure.savefig(ROOT / "docs/beside-fit.png", dpi=140)
+    figure.savefig(ROOT / "docs/beside-fit.png", dpi=120)

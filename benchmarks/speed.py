@@ -7,7 +7,7 @@
     plans    jit="auto" beside jit=False and jit=True
 
 Each run has its own process, and the ways take turns. SafeTrainer runs with its bar and its guard on, and Keras with
-its bar off. picture.py draws what --save has written.
+its bar off.
 """
 
 import argparse
