@@ -74,6 +74,7 @@ class SafeTrainer:
         track: State beyond what the steps use, for checkpoints and snapshots: variables, models, NumPy generators,
             and objects with `get_state()` and `set_state(state)`.
         jit: Whether to compile with XLA. "auto" does so only where it is faster and gives the same result.
+        rewrite: Whether to trace cheaper forms of Keras's large layers, which give its result up to rounding.
         run_eagerly: Don't trace: slower, but the step may be any Python.
         max_traces: The cap on a step's traces, and on the shapes that XLA compiles for it.
         buckets: Lengths to which a varying axis 1 is padded with zeros. This changes an unmasked model's result.
@@ -104,14 +105,22 @@ class SafeTrainer:
         resume: bool = True,
         seed: int | None = None,
         micro_batch_size: int | Literal["auto"] | None = "auto",
+        rewrite: bool = True,
     ) -> None:
         if not (isinstance(jit, bool) or jit == "auto"):
             raise ValueError(f'`jit` must be "auto", True or False, but is {jit!r}.')
         if jit is True and run_eagerly:
             raise ValueError("`jit=True` compiles the step and `run_eagerly=True` doesn't even trace it. Drop one.")
+        if not isinstance(rewrite, bool):
+            raise ValueError(f"`rewrite` must be True or False, but is {rewrite!r}.")
         lengths = None if buckets is None else check_buckets(buckets)
         options = Options(
-            jit, bool(run_eagerly), arguments.count("max_traces", max_traces), lengths, checkpoint_dir is not None
+            jit,
+            bool(run_eagerly),
+            arguments.count("max_traces", max_traces),
+            lengths,
+            checkpoint_dir is not None,
+            rewrite=rewrite,
         )
         options = dataclasses.replace(options, micro_batch_size=arguments.micro_batch_size(micro_batch_size))
         self._lease = Lease(model, train_step, eval_step, track, options, memory_limit)

@@ -141,7 +141,10 @@ class Checkpointer:
             "seed": run.seed,
             "position": at.to_stored(),
             "finished": at.is_finished(run.epochs),
-            "plans": [{**each.planner.decision.to_stored(), "split": each.sizer.to_stored()} for each in run.active],
+            "plans": [
+                {**each.planner.decision.to_stored(), **each.step.rewrites.to_stored(), "split": each.sizer.to_stored()}
+                for each in run.active
+            ],
             "callbacks": callback_state.collect(run.callbacks.callbacks),
         }
         if not (self.series.store or self.series.options.saves_in_an_emergency):

@@ -147,11 +147,12 @@ class Runner:
             return None
         watcher = self._watcher
         most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
+        used = tuple(name for name in self.step.rewrites.names if any(name in each.rewrites for each in self.traces))
         decision, split = self.planner.decision, self.sizer.latest
         if self.planner.keeps_tripping:
             reason = "they keep meeting NaN or infinite values, which XLA treats differently"
-            return Plan("graph", reason, most, watcher, split)
-        return Plan("xla" if decision.xla else "graph", decision.reason, most, watcher, split)
+            return Plan("graph", reason, most, watcher, split, used)
+        return Plan("xla" if decision.xla else "graph", decision.reason, most, watcher, split, used)
 
     @property
     def pace(self) -> int:
@@ -198,7 +199,7 @@ class Runner:
 
     def _drop_if_stale(self, *, mid_run: bool, thorough: bool = False) -> None:
         # Summaries go to the writer that was the default when the step was traced.
-        settings = self.step.eager_reason(), graphs.default_summary_writer()
+        settings = self.step.eager_reason(), graphs.default_summary_writer(), self.step.rewrites
         version = self.step.version(mid_run=mid_run, thorough=thorough)
         if (settings, version) != (self._settings, self._version):
             self.traces.clear()

@@ -18,6 +18,7 @@ class Options:
     handed_on: bool = False
     """Whether a later trainer of the same model may take the traces over, so that what they read must be watched."""
     micro_batch_size: int | Literal["auto"] | None = None
+    rewrite: bool = False
 
 
 class Jit(enum.Enum):
