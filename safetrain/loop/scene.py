@@ -18,7 +18,7 @@ from safetrain.memory.causes import UNKNOWN, Activity, Cause
 _OUTPUTS_ADVICE = "Write them to a memory map with predict(out=...), or take them in batches from `iter_predict`."
 # An allocator takes a few steps to find its size.
 _FIRST_STEPS = 3
-_CALLERS_OF_HOOKS = ("keras.src.callbacks.callback_list", "safetrain.loop.callback_list")
+_CALLERS_OF_HOOKS = ("keras.src.callbacks.callback_list", "safetrain.loop.batch_hooks")
 
 
 def _smaller_batch(rise: int) -> str:
