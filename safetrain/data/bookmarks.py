@@ -97,7 +97,7 @@ class Bookmarks:
         return None
 
     def _values(self) -> list[np.ndarray]:
-        return [np.array(variable) for variable in self._survey.written]
+        return [variable.numpy() for variable in self._survey.written]
 
     def _validity(self) -> str:
         """An iterator's state is laid out by stage and by release, and may hold the paths of files."""

@@ -163,7 +163,7 @@ class DatasetSource(StreamSource):
 
     def _read_values(self) -> list[np.ndarray]:
         written = set(map(id, self.survey.written))
-        return [np.array(variable) for variable in self.survey.variables if id(variable) not in written]
+        return [variable.numpy() for variable in self.survey.variables if id(variable) not in written]
 
     def _find(self, to: Return) -> None:
         if self._bookmarks and self._bookmarks.can_open(to.state):

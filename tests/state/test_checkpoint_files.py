@@ -226,3 +226,29 @@ def test_checkpoints_in_format_1_still_resume(capsys):
     assert_close([history, [weight.tolist() for weight in weights]], expected)
     assert Checkpoint("run", [weight := tf.Variable(0.0), box := Box()]).restore() == 5
     assert (float(weight), box.state) == (1.5, {"seen": (1, b"2")})
+
+
+class Decay(keras.callbacks.Callback):
+    epochs = 0
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.epochs += 1
+        logs["rate"] = self.model.optimizer.learning_rate = np.float32(0.1 * np.random.uniform() / self.epochs)
+
+
+def rich_job(directory, callbacks=()):
+    """One whose checkpoints use what format 2 has added."""
+    keras.utils.set_random_seed(0)
+    model, noise = classifier(keras.layers.Dropout(0.3)), keras.layers.GaussianNoise(0.1, seed=1)
+    rows = tf.data.Dataset.from_tensor_slices((X.astype("float32"), Y)).shuffle(9, seed=1).batch(4)
+    trainer = SafeTrainer(model, checkpoint_dir=directory, checkpoint_every=3)
+    batches = rows.map(lambda x, y: (noise(x, training=True), y))
+    history = trainer.fit(batches, epochs=3, shuffle=False, callbacks=[Decay(), *callbacks], verbose=0)
+    return {name: list(map(float, values)) for name, values in history.history.items()}, model.get_weights()
+
+
+def test_checkpoints_in_format_2_still_resume(capsys):
+    shutil.copytree(FORMATS / "checkpoints-2", "run")
+    history, weights = rich_job("run")
+    assert "resuming at step 2 of epoch 2" in capsys.readouterr().err
+    assert_close([history, [weight.tolist() for weight in weights]], json.loads(Path("run/result.json").read_text()))
