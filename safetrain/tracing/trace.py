@@ -109,7 +109,7 @@ class Trace:
         if not self._resumable:  # a restarted process has seen other shapes, and must round alike
             caches.bound_fused_shapes(graph)
         if jit is Jit.AUTO:
-            self.verdict = xla_rule.judge(graph, is_rewritten=site.needs_graph)
+            self.verdict = xla_rule.judge(graph)
         self.is_ruined_by_xla = jit.forced and xla_rule.is_ruinous(graph)
         return outputs
 

@@ -15,6 +15,7 @@ from safetrain.tracing.devices import has_gpu
 
 _LOOPS = ("While", "StatelessWhile")
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv", "MaxPool", "AvgPool")
+_FUSED_KERNELS = ("FusedBatchNormV3", "ResourceApplyAdam")
 # Before an argmax, the graph of TensorFlow 2.18 skips these.
 _MAKING_TIES = ("Ceil", "Floor", "Relu", "Relu6", "Rint", "Sign")
 _GUESSED_TRIPS = 10
@@ -23,7 +24,8 @@ _GUESSED_TRIPS = 10
 # some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
 _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
-# The graph spreads a large op over the cores, so fusing it saves only this share.
+# The graph spreads a large op over the cores, so beyond so many elements, fusing it saves only a share.
+_ELEMENTS_FOR_ONE_CORE = 1 << 15
 _SHARE_THAT_FUSING_SAVES = 0.25
 _MULTIPLIES_AN_ELEMENT = 16
 _MOST_PRODUCTS_PER_SAVING = 6
@@ -40,12 +42,9 @@ class XlaVerdict:
     steps_to_repay: int = 0
 
 
-def judge(graph: tf.Graph, *, is_rewritten: bool = False) -> XlaVerdict:
-    """Judge a finished trace. It `is_rewritten` if it holds forms that are made for the graph."""
-    if is_rewritten:
-        return XlaVerdict("the step's time goes into large layers, which are fastest there")
+def judge(graph: tf.Graph) -> XlaVerdict:
     on_cpu = not has_gpu()
-    ops = overhead = fusible = looped = products = 0
+    ops = overhead = fusible = spread = looped = products = 0
     for op, calls, place in _walk(graph, 1, "top"):
         if place != "compiled" and (obstacle := _obstacle(op, place, on_cpu)):
             return XlaVerdict(obstacle)
@@ -55,6 +54,7 @@ def judge(graph: tf.Graph, *, is_rewritten: bool = False) -> XlaVerdict:
         if place != "compiled":  # or compiling the step changes nothing for it
             overhead += calls * _COST_OF_AN_OP
             fusible += written
+            spread += max(0, written - calls * _ELEMENTS_FOR_ONE_CORE)
             products += calls * _multiplies(op) // _MULTIPLIES_AN_ELEMENT
     if on_cpu and looped > _MOST_ELEMENTS_IN_LOOPS:
         return XlaVerdict("the step's time goes into long loops, which compiling it whole doesn't speed up on a CPU")
@@ -62,7 +62,7 @@ def judge(graph: tf.Graph, *, is_rewritten: bool = False) -> XlaVerdict:
         return XlaVerdict("the step's time goes into large matrix products, which XLA doesn't speed up on a CPU")
     if on_cpu and graphs.captured_bytes(graph) > _MOST_VARIABLE_BYTES:
         return XlaVerdict("XLA would need a second copy of the model's large variables")
-    saving = overhead + _SHARE_THAT_FUSING_SAVES * fusible
+    saving = overhead + fusible - (1 - _SHARE_THAT_FUSING_SAVES) * spread
     return XlaVerdict(None, math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving)))
 
 
@@ -93,6 +93,8 @@ def _trips(loop: tf.Operation) -> int | None:
 def _obstacle(op: tf.Operation, place: str, on_cpu: bool) -> str | None:
     if op.type.startswith(_CONVOLUTIONS):
         return "XLA's convolutions are slow on a CPU" if on_cpu else None
+    if op.type in _FUSED_KERNELS:
+        return "the step has large layers, whose fused kernels are fastest there"
     if any(output.dtype in (tf.float16, tf.bfloat16) for output in op.outputs) and on_cpu:
         return "XLA rounds half precision differently"
     if xla_guards.is_swappable(op):
