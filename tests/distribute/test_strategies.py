@@ -50,6 +50,7 @@ def test_two_devices_match_one_and_what_isnt_mirrored_is_refused(tmp_path):
 
 
 @pytest.mark.timeout(500)
+@pytest.mark.slow
 def test_two_workers_match_one_device_stop_together_and_survive_a_death(tmp_path):
     scenarios = ["compiled_model", "step_function", "disagreements", "stops", "death"]
     (_, chief_output), (code, other_output) = run(tmp_path, two_workers.loopback_cluster(2), *scenarios)
@@ -88,6 +89,7 @@ def test_two_workers_match_one_device_stop_together_and_survive_a_death(tmp_path
     assert_identical(result(tmp_path, "after_death", 1)[1], undisturbed[1])
 
 
+@pytest.mark.slow
 def test_the_example_starts_two_workers_with_one_command():
     ran = subprocess.run([sys.executable, two_workers.__file__], capture_output=True, text=True, timeout=240)
     assert ran.returncode == 0 and ran.stdout.count("Epoch 5/5") == 1, ran.stderr

@@ -52,6 +52,7 @@ def doctor(start):
     return doctor
 
 
+@pytest.mark.slow
 def test_an_unmodified_tensorflow_script_gets_a_verdict_and_a_page(tmp_path):
     page, leak = tmp_path / "leak.html", programs.LEAKS["score_clips_of_any_length"]
     command = ["doctor", "--seconds", "4", "--report", str(page), programs.__file__, "score_clips_of_any_length"]
@@ -134,6 +135,7 @@ def test_a_script_that_has_not_begun_to_train_is_not_called_healthy(doctor):
     assert (code, report["ending"]) == (3, "time")
 
 
+@pytest.mark.slow
 def test_a_leak_in_worker_threads_is_named_while_the_main_thread_waits(doctor):
     source = """
         import threading, time
@@ -198,6 +200,7 @@ def test_a_list_that_becomes_an_array_is_loading_and_no_leak(doctor, after):
     assert "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_a_shuffle_buffer_that_is_filling_is_called_that(doctor):
     source = """
         import time, numpy as np, tensorflow as tf

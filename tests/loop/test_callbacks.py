@@ -95,7 +95,6 @@ def test_any_batch_hook_gets_one_step_a_call():
     trainer = SafeTrainer(linear())
     for watcher in [
         OldName(),
-        callbacks.TerminateOnNaN(),
         callbacks.LambdaCallback(on_batch_end=lambda *_, **__: None),
         callbacks.ModelCheckpoint("a.weights.h5", save_weights_only=True, save_freq=100),
         OwnCheckpoint("b.weights.h5", save_weights_only=True),

@@ -99,6 +99,7 @@ print(model.get_weights()[0].tolist())
 """
 
 
+@pytest.mark.slow
 def test_an_unedited_script_that_is_killed_ends_as_a_calm_run_does_and_has_a_page():
     Path("train.py").write_text(SCRIPT)
     words = "run", "--checkpoint-dir", "run", "--report", "page.html", "train.py"

@@ -37,6 +37,7 @@ X, Y = (each.astype("float32") for each in data(16))
     ],
     ids=lambda program: program.source if program else "drawn",
 )
+@pytest.mark.slow
 def test_a_composed_program_resumes_exactly_or_was_warned_of(program, request):
     outcome = programs.trial(request.node.callspec.indices["program"], program)
     assert outcome.is_exact or outcome.warnings

@@ -22,6 +22,7 @@ def undisturbed():
     return survive_a_leak.train(None)
 
 
+@pytest.mark.slow
 def test_the_leaking_example_finishes_bit_identically_through_restarts(undisturbed):
     run = [sys.executable, "-m", "safetrain", "run", "--memory-limit", "1000MiB", "--restarts", "3"]
     ran = subprocess.run([*run, survive_a_leak.__file__, "run", "800"], capture_output=True, text=True)

@@ -33,6 +33,7 @@ def test_batch_normalization(seed):
 
 
 @pytest.mark.parametrize("seed", range(21))
+@pytest.mark.slow
 def test_recurrent_layers(seed, monkeypatch):
     monkeypatch.setattr(recurrent, "_WIDE_BATCH", 2 if seed >= 12 else 99)
     rng = np.random.default_rng(seed)

@@ -6,6 +6,7 @@ import runpy
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import safetrain
@@ -15,6 +16,7 @@ from tests.memory.processes import MIB, REPOSITORY, run_python
 EXAMPLES = REPOSITORY / "examples"
 
 
+@pytest.mark.slow
 def test_the_session_loop_runs_under_the_supervisor_and_resumes(tmp_path):
     script = EXAMPLES / "session_loop.py"
     result = run_python("-m", "safetrain", "run", "--memory-limit", "2GiB", script, tmp_path, "--steps", "100")
@@ -43,6 +45,7 @@ def test_each_tasks_graph_is_saved_and_freed(tmp_path):
     assert tf.train.load_variable(str(tmp_path / "task-1"), "probe").any()
 
 
+@pytest.mark.slow
 def test_the_feedback_model_is_trained_elsewhere_and_handed_back(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     example = runpy.run_path(EXAMPLES / "feedback_buffer_isolated.py")
@@ -55,6 +58,7 @@ def test_the_feedback_model_is_trained_elsewhere_and_handed_back(monkeypatch):
     assert last < first and errors[0] < errors[1] / 10
 
 
+@pytest.mark.slow
 def test_in_the_recipes_a_trial_over_its_limit_fails_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = {"__name__": "__main__"}

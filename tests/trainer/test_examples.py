@@ -51,6 +51,7 @@ def test_dqn_reaches_the_weights_of_its_eager_original_on_a_few_traces():
     assert (agent.act.trace_count, agent.learn.trace_count, original.act.trace_count) == (2, 3, 0)
 
 
+@pytest.mark.slow
 def test_the_numpy_loop_learns_from_a_memory_map_what_the_eager_loop_learns(tmp_path):
     x, y = numpy_loop.write_data(tmp_path / "x.npy", 48)
     original, train_step = numpy_loop.build()
