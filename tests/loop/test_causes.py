@@ -29,7 +29,7 @@ def as_in_a_new_process(monkeypatch):
 
 def hold(mib):
     block = np.ones(mib * MIB, "uint8")
-    time.sleep(0.1)
+    time.sleep(0.4)  # several readings, even on a busy machine
     return block
 
 
@@ -98,11 +98,11 @@ def test_a_fit_that_is_stopped_in_an_epochs_first_wait_resumes_exactly():
 
 class Plots(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
-        hold(200)
+        hold(400)
 
 
 def draw(epoch, logs):
-    hold(200)
+    hold(400)
 
 
 @pytest.mark.parametrize(
