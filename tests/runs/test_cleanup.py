@@ -52,7 +52,7 @@ def use_default_graph(array):
 
 @pytest.mark.parametrize("run", [use_custom_gradient, use_generator, use_py_function, use_default_graph])
 def test_what_an_ended_run_used_is_freed(run):
-    cleanup()  # a data set that another test has kept would hold the default graph
+    tf.compat.v1.reset_default_graph()  # a data set that another test has kept would hold the present one
     array = X.copy()
     run(array)
     alive = weakref.ref(array)
