@@ -120,9 +120,9 @@ class SafeTrainer:
             arguments.count("max_traces", max_traces),
             lengths,
             checkpoint_dir is not None,
+            micro_batch_size=arguments.micro_batch_size(micro_batch_size),
             rewrite=rewrite,
         )
-        options = dataclasses.replace(options, micro_batch_size=arguments.micro_batch_size(micro_batch_size))
         self._lease = Lease(model, train_step, eval_step, track, options, memory_limit)
         self._runners, self._guard = self._lease.runners, self._lease.guard
         self._report: Report | None = None

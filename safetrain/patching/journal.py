@@ -36,7 +36,7 @@ class Journal:
         entry["calls"] += 1
         entry["steps"] += report.steps
         entry["seconds"] = {part: seconds + report.seconds[part] for part, seconds in entry["seconds"].items()}
-        entry["plan"], entry["watcher"] = str(plan or "") if report.call == "fit" else "", report.watcher
+        entry["plan"], entry["watcher"] = str(plan or ""), report.watcher
         if time.monotonic() >= self._next_write:
             self._write()
 

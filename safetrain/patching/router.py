@@ -81,7 +81,7 @@ class Router:
                     return trainer.call(name, args, kwargs)
                 finally:
                     trainer.lock.release()
-                    self._journal.called(model, trainer.report, trainer.plan)
+                    self._journal.called(model, trainer.report, trainer.plan if name == "fit" else None)
         except (MemoryLimitError, CheckpointError):
             raise
         except Exception as error:

@@ -43,8 +43,7 @@ def at_the_start(run: Run, read_by_callbacks: Sequence[tf.data.Dataset]) -> Iter
 
 def at_a_save(run: Run, python: dict[str, Any], data: Sequence[dict[str, Any]]) -> Iterator[str]:
     """Yield what shows only in what has changed."""
-    for name, feed, state in zip(("data", "validation data"), run.feeds, data, strict=False):
-        source = feed.source
+    for (name, source), state in zip(run.sources.items(), data, strict=False):
         if isinstance(source, PyDatasetSource) and source.changes_when_read and source.has_worker_threads:
             yield "its PyDataset draws random numbers in several threads. Pass workers=1, or use_multiprocessing=True"
         elif isinstance(source, PyDatasetSource) and source.changes_when_read and source.is_read_in_turn and not state:

@@ -42,7 +42,7 @@ class Identity:
     def __init__(self, run: Run, series: Series) -> None:
         self._run, self._series = run, series
         self._digests: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
-        self._sources = dict(zip(("data", "validation data"), (feed.source for feed in run.feeds), strict=False))
+        self._sources = run.sources
         saved = series.resuming.state if series.resuming else {}
         self._id = saved.get("start", {}).get("id") or os.urandom(8).hex()
         self._initial: dict[str, Any] = {}

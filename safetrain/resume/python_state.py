@@ -40,7 +40,7 @@ class PythonState:
         self._onlookers: set[str] = set()
         self._roots: dict[str, Changes] = {}
         self._callbacks = list(filter(runs_users_code, run.callbacks.callbacks))
-        self._data = {name: feed.source for name, feed in zip(("data", "validation data"), run.feeds, strict=False)}
+        self._data = run.sources
         # Workers that were seeded apart mustn't all get the chief's generators.
         self._seeded_alike = run.workers.count == 1 or len(set(run.workers.exchange(_checksum_of_generators()))) == 1
         has_python = any(isinstance(source, PyDatasetSource) for source in self._data.values())

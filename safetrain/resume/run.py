@@ -5,6 +5,7 @@ from typing import Any
 
 from keras.callbacks import CallbackList
 
+from safetrain.data.chunks import Source
 from safetrain.data.feed import Feed
 from safetrain.distribute.workers import Workers
 from safetrain.state.archive import Archive
@@ -37,6 +38,11 @@ class Run:
     @property
     def feed(self) -> Feed:
         return self.feeds[0]
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The feeds' sources, by the names under which checkpoints hold them."""
+        return dict(zip(("data", "validation data"), (feed.source for feed in self.feeds), strict=False))
 
     @property
     def workers(self) -> Workers:
