@@ -10,6 +10,8 @@ metal.refuse_broken_install()
 
 import keras  # noqa: E402
 
+from safetrain._private import editions  # noqa: E402
+from safetrain._private.editions import kinds  # noqa: E402
 from safetrain.loop.batch_hooks import PerBlock  # noqa: E402
 
 __all__ = ["MemoryGuardCallback", "per_block"]
@@ -20,12 +22,12 @@ def per_block(callback: keras.callbacks.Callback) -> keras.callbacks.Callback:
 
     They get the block's first and last step. The clock sets where blocks end, so such a callback must change nothing.
     """
-    if not isinstance(callback, keras.callbacks.Callback):
+    if not isinstance(callback, kinds.Callback):
         raise TypeError(f"`per_block` takes a keras.callbacks.Callback object, but got {callback!r}.")
     return PerBlock(callback)
 
 
-class MemoryGuardCallback(keras.callbacks.Callback):
+class MemoryGuardCallback(editions.EitherCallback):
     """A `MemoryGuard` for Keras's own `fit`, `evaluate` and `predict`: raises MemoryLimitError between two batches.
 
     The model keeps the weights that it had reached. To resume after the error, add `BackupAndRestore`.

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import psutil
 
 import safetrain
-from safetrain import metal
+from safetrain import metal, packages
 from safetrain.children import python_command
 from safetrain.memory import format_size
 from safetrain.memory.room import capacity, room, swap_total
@@ -34,6 +34,8 @@ class Probe:
     backend: str | None = None
     devices: list[str] = dataclasses.field(default_factory=list)
     fault: str | None = None
+    tf_keras: str | None = None
+    """Which Keras `tf.keras` is."""
 
 
 def report() -> str:
@@ -48,6 +50,7 @@ def report() -> str:
         "python": f"{platform.python_version()} ({sys.executable})",
         "system": f"{platform.system()} {platform.release()}, {platform.machine()}, {os.cpu_count()} cores",
         **{name: version or "not installed" for name, version in versions.items()},
+        "tf.keras": probe.tf_keras or "unknown",
         "devices": ", ".join(probe.devices) or "unknown",
         **_memory_rows(),
     }
@@ -76,6 +79,8 @@ def _problems(probe: Probe, tensorflow: str | None) -> Iterator[str]:
         yield f"Keras uses its {probe.backend} backend, and safetrain needs TensorFlow's. Set KERAS_BACKEND=tensorflow."
     if tensorflow and metal.release(tensorflow) < (2, 18):
         yield f'TensorFlow {tensorflow} is older than safetrain supports: pip install "tensorflow>=2.18".'
+    if tensorflow and (mismatch := packages.mismatch(tensorflow, metal.installed_version(packages.KERAS[1]))):
+        yield mismatch
     if tensorflow and metal.release(tensorflow) == (2, 18):
         yield (
             "TensorFlow 2.18 keeps every model that model.fit has trained, even after clear_session(), and every "
@@ -108,9 +113,12 @@ def print_probe() -> None:
     import tensorflow as tf  # isort: skip
     import keras
 
+    from safetrain._private import editions
+
     devices = []
     for device in tf.config.list_physical_devices():
         name = tf.config.experimental.get_device_details(device).get("device_name")
         devices.append(device.name.removeprefix("/physical_device:") + (f" ({name})" if name else ""))
-    probe = Probe(tf.__version__, keras.backend.backend(), devices, metal.wrong_results() if metal.active() else None)
+    fault, edition = metal.wrong_results() if metal.active() else None, editions.of(tf.keras.Model)
+    probe = Probe(tf.__version__, keras.backend.backend(), devices, fault, f"{edition}, {edition.keras.__version__}")
     print(_MARK + json.dumps(dataclasses.asdict(probe)))

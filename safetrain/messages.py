@@ -4,10 +4,11 @@ import contextlib
 import sys
 import warnings
 
+from safetrain import packages
 from safetrain.errors import SafeTrainWarning
 
 # Frames of these lie between the user's call and a warning.
-_IN_BETWEEN = ("safetrain", "keras", "keras_hub", "tensorflow", "mlflow", "contextlib", "functools")
+_IN_BETWEEN = ("safetrain", *packages.KERAS, "keras_hub", "tensorflow", "mlflow", "contextlib", "functools")
 
 
 def tell(message: str) -> None:

@@ -10,7 +10,8 @@ from typing import Any, Literal, TypeVar, cast
 import keras
 
 from safetrain import activity, arguments, costs, metal
-from safetrain._private import keras_methods
+from safetrain._private import editions, keras_methods
+from safetrain._private.editions.habits import Extras
 from safetrain.data import nests
 from safetrain.data.buckets import Padder, check_buckets
 from safetrain.data.feed import Feed
@@ -37,7 +38,6 @@ from safetrain.resume.series import CheckpointOptions, Series
 from safetrain.state.checkpoints import check_objects
 from safetrain.state.snapshots import Snapshot, Snapshots
 from safetrain.state.store import writable_directory
-from safetrain.steps.base import as_floats
 from safetrain.steps.runner import Runner
 from safetrain.steps.shelf import Lease
 from safetrain.tracing.options import Options
@@ -137,7 +137,7 @@ class SafeTrainer:
             warn(message)
         self._snapshots = Snapshots()
         self._padder = Padder(lengths) if lengths else None
-        self._fits_done = 0
+        self._fits_done, self._extras = 0, Extras()
         self._last_ending: str | None = None
         metal.check_once()
 
@@ -199,12 +199,15 @@ class SafeTrainer:
             shuffle_was_passed=shuffle is not arguments.SHUFFLE_BY_DEFAULT,
             drop_remainder=bool(drop_remainder),
             class_weight=class_weight,
+            loading=self._extras.loading,
+            epochs=len(span),
         )
         if validation_data is not None or validation_split:
             tester = self._runners.test("Validation")
             held_how = tester.step.batch_rules.batching(
                 arguments.optional_count("validation_batch_size", validation_batch_size) or how.batch_size,
                 arguments.step_cap("validation_steps", validation_steps),
+                loading=how.loading,
             )
             if validation_data is None:
                 data, held = fit_arguments.split_off(data, validation_split)
@@ -231,7 +234,8 @@ class SafeTrainer:
         """Return the loss and the metrics, as `keras.Model.evaluate` does."""
         if kwargs:
             raise ValueError(f"Arguments not recognized: {sorted(kwargs)}. `evaluate` takes those of Keras's.")
-        runner, host = self._runners.test("`evaluate`"), host_of(self.model)
+        runner = self._runners.test("`evaluate`")
+        host = host_of(self.model, runner.step, callbacks)
         data, how = (
             runner.step.batch_rules.data(x, y, sample_weight),
             self._one_pass_batching(runner, batch_size, steps),
@@ -264,7 +268,7 @@ class SafeTrainer:
 
         If the model has a `predict` of its own, that is called on each batch.
         """
-        runner = self._runners.predict("iter_predict")
+        runner, self._extras = self._runners.predict("iter_predict"), Extras()
         data, how = runner.step.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
         if own_methods.is_due(self.model, "predict"):
             return self._own_predictions(data, dataclasses.replace(how, buckets=None, sharing=None))
@@ -282,8 +286,9 @@ class SafeTrainer:
         """Take one training step, and return its logs."""
         runner = self._runners.train("`train_on_batch`")
         if class_weight is not None:
-            x, y, sample_weight = ClassWeights(class_weight).add_to((x, y, sample_weight))
-        return self._on_batch(runner, x, y, sample_weight, return_dict)
+            x, y, sample_weight = ClassWeights(class_weight, runner.step.habits).add_to((x, y, sample_weight))
+        with runner.step.as_compiled():
+            return self._on_batch(runner, x, y, sample_weight, return_dict)
 
     @_through_the_models_own
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
@@ -316,6 +321,7 @@ class SafeTrainer:
         self.close()
 
     def _call_ours(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs, self._extras = editions.of(self.model).take_extras(method.__name__, args, kwargs)
         with costs.Meter() as meter:
             try:
                 return method(self, *args, **kwargs)
@@ -335,7 +341,7 @@ class SafeTrainer:
         lacks_out = name == "predict" and not own_methods.names(self.model.predict, "out")
         if lacks_out and (out := kwargs.pop("out", None)) is not None:
             # It may change what Keras's method returns, or call that twice, so only its result can go to `out`.
-            to, methods["predict"] = Destination(out), functools.partial(self._predict, on_disk=True)
+            to, methods["predict"] = Destination(out), functools.partial(self._call_ours, _predict_to_disk)
             return to.write_whole(own_methods.call(self.model, name, methods, *args, **kwargs)[0])
         result, reached = own_methods.call(self.model, name, methods, *args, **kwargs)
         if name == "fit" and "fit" not in reached and (self._checkpoints.directory or not reached):
@@ -395,7 +401,7 @@ class SafeTrainer:
 
     def _one_pass_batching(self, runner: Runner, batch_size: Any, steps: Any) -> Batching:
         batch_size, steps = arguments.optional_count("batch_size", batch_size), arguments.step_cap("steps", steps)
-        return runner.step.batch_rules.batching(batch_size, steps)
+        return runner.step.batch_rules.batching(batch_size, steps, loading=self._extras.loading)
 
     @contextlib.contextmanager
     def _one_pass(
@@ -414,12 +420,18 @@ class SafeTrainer:
         self._guard.check()
         rules = runner.step.batch_rules
         chunk = rules.chunk(rules.pack(x, y, sample_weight), self._padder)
-        runner.step.reset_metrics()
-        logs = runner.step.workers.total(as_floats(runner.run_alone(chunk)))
+        if self._extras.reset_metrics:
+            runner.step.reset_metrics()
+        logs = runner.step.workers.total(runner.step.plain(runner.run_alone(chunk)))
         if runner.step.replicas:
-            logs = as_floats(runner.step.final_logs(logs))
+            logs = runner.step.plain(runner.step.final_logs(logs))
         return logs if return_dict else runner.step.in_order(logs)
 
     def _note_traced(self) -> None:
         if self._snapshots.in_use:
             self._snapshots.note_traced(self._runners.tracked())
+
+
+@functools.wraps(SafeTrainer.predict)
+def _predict_to_disk(trainer: SafeTrainer, *args: Any, **kwargs: Any) -> Any:
+    return trainer._predict(*args, **kwargs, on_disk=True)

@@ -252,3 +252,27 @@ def wanted_a_value(error: Exception) -> bool:
 def made_variables_again(error: Exception) -> bool:
     """Tell whether an error is `tf.function`'s refusal of a body that makes variables on every call."""
     return "singleton tf.Variables" in str(error)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run eagerly in the middle of a trace, and make variables without `tf.function` tracing again for them."""
+
+    def unlifted(create: Callable[..., Any], **arguments: Any) -> Any:
+        return create(**{**arguments, "experimental_enable_variable_lifting": False})
+
+    with tf.init_scope(), tf.variable_creator_scope(unlifted):
+        yield
+
+
+def is_building(graph: tf.Graph) -> bool:
+    """Tell whether new ops go into this graph: not into a `tf.function` that outlives it, nor to be vectorised."""
+    present = tf.compat.v1.get_default_graph()
+    while present is not graph and getattr(present, "is_control_flow_graph", False):
+        present = present.outer_graph
+    return present is graph and not tf.executing_eagerly() and not is_vectorised()
+
+
+def is_vectorised() -> bool:
+    """`tf.vectorized_map` and `tape.jacobian` trace their body under this name, and then convert it op by op."""
+    return "loop_body" in tf.get_current_name_scope()

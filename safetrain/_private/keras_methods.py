@@ -7,17 +7,16 @@ code is replaced instead.
 import contextlib
 import functools
 import gc
+import importlib
 import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
-
+from safetrain import packages
 from safetrain._private import scopes
-from safetrain._private.access import Module, needed
-
-trainer = Module("keras.src.backend.tensorflow.trainer")
+from safetrain._private.access import needed
+from safetrain._private.editions import Edition
 
 NAMES = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 CACHED_VALIDATION = "_use_cached_eval_dataset"
@@ -30,33 +29,33 @@ def is_stock(model: Any, name: str) -> bool:
     """Tell whether a model's method is Keras's alone. `functools.wraps` hides a wrapper's module, not its globals."""
     method = getattr(model, name)
     method = getattr(method, "__func__", method)
-    while getattr(method, "__globals__", {}).get("__name__", "").startswith("keras.src."):
+    while packages.is_keras(getattr(method, "__globals__", {}).get("__name__")):
         if (method := getattr(method, "__wrapped__", None)) is None:
             return True
     return False
 
 
 @contextlib.contextmanager
-def diverted(route: Route) -> Iterator[None]:
+def diverted(route: Route, edition: Edition) -> Iterator[None]:
     """Send each call to `route(model, name)`, in every thread; or, where that returns None, on to Keras's code."""
-    with scopes.patched(diverted, functools.partial(_install, route)):
+    with scopes.patched((diverted, edition), functools.partial(_install, route, edition)):
         yield
 
 
 @functools.cache
 @needed
-def own(name: str) -> Callable[..., Any]:
+def own(name: str, edition: Edition) -> Callable[..., Any]:
     """Return a copy of Keras's function, which no diversion touches. It is first asked for before any is made."""
-    function = _innermost(name)
+    function = _innermost(name, edition)
     return types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
 
 
 @needed
-def _install(route: Route) -> Callable[[], None]:
+def _install(route: Route, edition: Edition) -> Callable[[], None]:
     with contextlib.ExitStack() as undo:
         for name in NAMES:
-            function = _innermost(name)
-            of_keras = own(name)
+            function = _innermost(name, edition)
+            of_keras = own(name, edition)
             vars(function)["__signature__"] = inspect.signature(function)
             undo.callback(vars(function).pop, "__signature__")
             # In this order, another thread never calls the new code without its default.
@@ -76,13 +75,13 @@ def _dispatch(route: Route, name: str, of_keras: Callable[..., Any], model: Any,
 
 
 @functools.cache
-def _innermost(name: str) -> types.FunctionType:
+def _innermost(name: str, edition: Edition) -> types.FunctionType:
     """Find the function that Keras's source defines, even where a patch has taken its place in the class."""
-    namespace = vars(trainer.imported)
+    namespace = vars(importlib.import_module(edition.loop_module))
 
     def is_it(found: Any) -> bool:
         return isinstance(found, types.FunctionType) and found.__globals__ is namespace and found.__name__ == name
 
-    defining = next(kind for kind in keras.Model.__mro__ if kind.__module__ == trainer.imported.__name__)
+    defining = next(kind for kind in edition.keras.Model.__mro__ if kind.__module__ == edition.loop_module)
     unwrapped = inspect.unwrap(getattr(defining, name))
     return unwrapped if is_it(unwrapped) else next(filter(is_it, gc.get_referrers(namespace)))

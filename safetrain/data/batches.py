@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import graphs
+from safetrain._private import editions, graphs
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.columns import as_numpy, column_of
@@ -74,9 +74,7 @@ def own_copy(leaf: Any, cast: bool) -> Any:
     if isinstance(leaf, tf.experimental.Optional):  # how older data sets spell None
         return None
     if type(leaf) in (float, int):
-        return np.array(
-            leaf, keras.config.floatx() if isinstance(leaf, float) else np.int32 if abs(leaf) < 2**31 else None
-        )
+        return np.array(leaf, editions.floatx() if isinstance(leaf, float) else np.int32 if abs(leaf) < 2**31 else None)
     if not isinstance(leaf, np.ndarray) and is_sparse(leaf):
         column = column_of(leaf, "batch", cast=cast)
         return column.assemble(column.gather(slice(None)), len(column))

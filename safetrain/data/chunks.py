@@ -127,5 +127,8 @@ class Source(abc.ABC):
     def end_epoch(self) -> None:  # noqa: B027
         """Called after an epoch that ran to its end."""
 
+    def after_hooks(self) -> None:  # noqa: B027
+        """Called after the callbacks' `on_epoch_end`, unless they have stopped the training."""
+
     def close(self) -> None:  # noqa: B027
         """Let go of every thread, iterator and array."""

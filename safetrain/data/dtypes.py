@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 
+from safetrain._private import editions
 from safetrain.data.storage import RAGGED_ADVICE
 
 
 def floatx() -> np.dtype[Any]:
-    return np.dtype(keras.config.floatx())
+    return np.dtype(editions.floatx())
 
 
 def batch_dtype(array: np.ndarray, name: str, cast: bool) -> np.dtype[Any]:

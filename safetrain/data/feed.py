@@ -18,29 +18,49 @@ class Place(NamedTuple):
     """The length of the last whole lap."""
 
 
-class Feed:
-    """A source, cut into epochs. It hands out an epoch's batches in pieces of any size.
+class Laps(NamedTuple):
+    """How epochs with a cap on their steps draw on laps. Unless told otherwise, one lap runs on across epochs."""
 
-    With a cap of `steps`, one lap runs on across epochs, unless `rewind` starts each epoch on a new one.
-    """
+    rewinds: bool = False
+    """Each epoch begins a new lap."""
+    wraps: bool = False
+    """An epoch that meets the end of a lap goes on into the next."""
+    keeps_length: bool = False
+    """The length of the first lap becomes the cap."""
+    most: int | None = None
+    ends_fit: bool = False
+    """An epoch that falls short of its cap is the last."""
+
+
+class Feed:
+    """A source, cut into epochs. It hands out an epoch's batches in pieces of any size."""
 
     def __init__(
-        self, source: Source, steps: int | None, *, rewind: bool, look_ahead: int, sharing: Sharing | None
+        self, source: Source, steps: int | None, laps: Laps, *, look_ahead: int, sharing: Sharing | None
     ) -> None:
         self._sharing = sharing
-        self.source, self.cap, self._rewind = source, steps, rewind
+        self.source, self._cap, self._laps, self._end = source, steps, laps, laps.most
         self._look_ahead = min(look_ahead, steps or look_ahead)
         self.lap = self.index = 0
         self.step = 0
         """How many batches this epoch has had."""
         self.counted: int | None = None
         """The length of the last whole lap."""
-        self.ran_out = False
+        self.ran_out = self._fell_short = False
         self.steps_since_largest = 0
         """How many batches it has given since the first of the largest, counting that one."""
         self._rest: Chunk | None = None
         self._last_layout: Layout | None = None
         self._largest = -1
+
+    @property
+    def cap(self) -> int | None:
+        return self._cap or (self.counted if self._laps.keeps_length else None)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the last epoch has shown that there is no data for another."""
+        return self._laps.ends_fit and self._fell_short
 
     @property
     def steps(self) -> int | None:
@@ -50,6 +70,11 @@ class Feed:
     def layouts(self) -> list[Layout]:
         layouts = self.source.layouts(self._look_ahead)
         return [self._sharing.layout(layout) for layout in layouts] if self._sharing else layouts
+
+    def start_at(self, lap: int) -> None:
+        """Make this lap a fit's first."""
+        self._end = self._laps.most and lap + self._laps.most
+        self.seek(lap)
 
     def seek(self, lap: int, index: int = 0) -> None:
         self.lap, self.index, self._rest = lap, index, None
@@ -66,7 +91,7 @@ class Feed:
     def resume(self, place: Place, state: dict[str, Any], progress: Callable[[], None], *, is_final: bool) -> None:
         """Go to where an earlier process stopped."""
         (self.lap, self.index, self.counted), self._rest = place, None
-        lap_cap = self.cap if self._rewind else None
+        lap_cap = self.cap if self._laps.rewinds else None
         self.source.resume(Return(self.lap, self.index, lap_cap, state, is_final, progress))
 
     def begin_epoch(self, step: int = 0) -> None:
@@ -81,7 +106,7 @@ class Feed:
         if budget == 0:
             return None
         chunk = self._rest or self._read(singly)
-        if chunk is None and self.step == 0 and self.index > 0:  # the last epoch happened to end with its lap
+        if chunk is None and self.index > 0 and (self.step == 0 or self._laps.wraps):  # a lap may end with an epoch
             self._next_lap(whole=True)
             chunk = self._read(singly)
         most = min(most, budget or most)
@@ -104,7 +129,8 @@ class Feed:
 
     def end_epoch(self) -> None:
         """Finish an epoch, even one that a callback cut short."""
-        if self.ran_out and self.cap and self.step:
+        self._fell_short = bool(self.ran_out and self.cap and self.step)
+        if self._fell_short:
             warn(
                 f"Your input ran out of data after {self.step} of {self.cap} steps, so this pass ends early. "
                 "Lower the step count, or repeat the data set with .repeat()."
@@ -113,7 +139,7 @@ class Feed:
         if whole and not self.ran_out:
             self.source.read(1)  # a data set's cache() is kept only once its end has been seen
         self.source.end_epoch()
-        if whole or self._rewind or not self.cap:
+        if whole or self._laps.rewinds or not self.cap:
             self._next_lap(whole)
 
     def __enter__(self) -> "Feed":
@@ -128,7 +154,7 @@ class Feed:
         return None if self.cap is None else self.cap - self.step
 
     def _read(self, singly: bool) -> Chunk | None:
-        chunk = self.source.read(self._budget, singly=singly)
+        chunk = None if self._end and self.lap >= self._end else self.source.read(self._budget, singly=singly)
         return self._sharing.chunk(chunk, is_cut=self.source.gathers_own_share) if chunk and self._sharing else chunk
 
     def _note_size(self, chunk: Chunk) -> None:

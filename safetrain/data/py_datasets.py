@@ -1,4 +1,4 @@
-"""A `keras.utils.PyDataset` as a source of chunks, with its workers and its epoch hooks."""
+"""A `keras.utils.PyDataset` or `Sequence` as a source of chunks, with its workers and its epoch hooks."""
 
 import collections
 import itertools
@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from safetrain._private import editions
+from safetrain._private.editions.habits import Loading
 from safetrain.data import nests
 from safetrain.data.batches import Batch
 from safetrain.data.chunks import Chunk, Return
@@ -35,11 +37,19 @@ class PyDatasetSource(StreamSource):
     """Workers last one epoch, so that they see what `on_epoch_end` changed."""
 
     def __init__(
-        self, dataset: keras.utils.PyDataset, prepare: Prepare, shuffle: bool, seed: int, training: bool
+        self,
+        dataset: keras.utils.PyDataset,
+        prepare: Prepare,
+        shuffle: bool,
+        seed: int,
+        training: bool,
+        loading: Loading,
     ) -> None:
         super().__init__(prepare)
         self.given, self._shuffle, self._seed, self._training = dataset, shuffle, seed, training
-        self.starts_processes = dataset.use_multiprocessing and dataset.workers > 0
+        self._edition = editions.of(dataset)
+        self._loading, self._hooks = self._edition.loading(dataset, loading), self._edition.sequence_hooks(training)
+        self.starts_processes = self._loading.use_multiprocessing and self._loading.workers > 0
         self._budget: int | None = None
         self._workers: Executor | None = None
         self._begun = self._is_checkpointed = False
@@ -51,7 +61,7 @@ class PyDatasetSource(StreamSource):
 
     @property
     def batches(self) -> int | None:
-        return self.given.num_batches
+        return self._edition.length(self.given)
 
     def layouts(self, most: int) -> list[Layout]:
         count = most if self.batches is None else min(most, self.batches)
@@ -66,11 +76,11 @@ class PyDatasetSource(StreamSource):
     @property
     def is_read_in_turn(self) -> bool:
         """Whether one thread of this process reads its batches, in order."""
-        return self.given.workers < 1 or (self.given.workers == 1 and not self.given.use_multiprocessing)
+        return self._loading.workers < 1 or (self._loading.workers == 1 and not self._loading.use_multiprocessing)
 
     @property
     def has_worker_threads(self) -> bool:
-        return self.given.workers > 1 and not self.given.use_multiprocessing
+        return self._loading.workers > 1 and not self._loading.use_multiprocessing
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         chunk = super().read(budget, singly=singly)
@@ -102,7 +112,7 @@ class PyDatasetSource(StreamSource):
 
     def begin_epoch(self, budget: int | None) -> None:
         self._begin()
-        self.given.on_epoch_begin()
+        self._call("begin")
         self._forget()
         self._waiting += [self._batch(values) for stacks in self._owed for values in zip(*stacks, strict=True)]
         self._index, self._owed = self._index + len(self._waiting), []
@@ -110,7 +120,10 @@ class PyDatasetSource(StreamSource):
 
     def end_epoch(self) -> None:
         self._forget()
-        self.given.on_epoch_end()
+        self._call("end")
+
+    def after_hooks(self) -> None:
+        self._call("after hooks")
 
     def close(self) -> None:
         super().close()
@@ -119,7 +132,11 @@ class PyDatasetSource(StreamSource):
     def _begin(self) -> None:
         if not self._begun:
             self._begun = True
-            self.given.on_epoch_end()  # as Keras does: many data sets make their first shuffle there
+            self._call("first")  # many data sets make their first shuffle there
+
+    def _call(self, moment: str) -> None:
+        if moment in self._hooks:
+            getattr(self.given, self._hooks[moment])()
 
     def _can_store(self, layout: Layout) -> bool:
         return self._first is not None and layout.tree == self._first.tree and all(f.dense for f in layout.forms)
@@ -141,14 +158,14 @@ class PyDatasetSource(StreamSource):
         dataset = self.given
         if self.is_read_in_turn:
             return map(dataset.__getitem__, indices)
-        if dataset.use_multiprocessing:
+        if self._loading.use_multiprocessing:
             key = self._seed, self._training, self._lap
-            self._workers = ProcessPoolExecutor(dataset.workers, initializer=_adopt, initargs=(dataset, *key))
+            self._workers = ProcessPoolExecutor(self._loading.workers, initializer=_adopt, initargs=(dataset, *key))
             futures = (self._workers.submit(_read_adopted, index) for index in indices)
         else:
-            self._workers = ThreadPoolExecutor(dataset.workers, "safetrain-worker")
+            self._workers = ThreadPoolExecutor(self._loading.workers, "safetrain-worker")
             futures = (self._workers.submit(dataset.__getitem__, index) for index in indices)
-        return _results(futures, max(1, dataset.max_queue_size))
+        return _results(futures, max(1, self._loading.max_queue_size))
 
     def _indices(self, start: int) -> Iterable[int]:
         if (count := self.batches) is None:

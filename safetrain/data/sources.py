@@ -9,13 +9,15 @@ import keras
 import tensorflow as tf
 
 from safetrain import arguments
-from safetrain._private import distribution
+from safetrain._private import distribution, editions
+from safetrain._private.editions import kinds
+from safetrain._private.editions.habits import Habits, Loading
 from safetrain.data.arrays import ArraySource
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
 from safetrain.data.chunks import Source
 from safetrain.data.datasets import DatasetSource
-from safetrain.data.feed import Feed
+from safetrain.data.feed import Feed, Laps
 from safetrain.data.pipeline import require_a_full_batch
 from safetrain.data.py_datasets import PyDatasetSource
 from safetrain.data.shares import Sharing
@@ -48,16 +50,21 @@ class Batching:
     sharing: Sharing | None = None
     for_function: bool = False
     """A step function takes batches of any structure, with NumPy floats as `floatx`."""
+    habits: Habits = Habits()
+    loading: Loading = Loading()
+    epochs: int = 1
 
 
-def data_of(x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False) -> Any:
+def data_of(
+    x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False, habits: Habits = Habits()
+) -> Any:
     """Return arrays as a checked `Table`, and anything that is already batched as it is."""
     if x is None and y is None and for_function:
         return None
     if x is None:
         raise ValueError("`x` is None. Pass arrays, a tf.data.Dataset, a PyDataset or a generator.")
     if (kind := stream_kind(x)) is None:
-        return Table.of(x, y, sample_weight, for_function=for_function)
+        return Table.of(x, y, sample_weight, for_function=for_function, habits=habits)
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:
             raise ValueError(f"`{name}` can't be passed beside a {kind}. Have its batches hold (x, y, sample_weight).")
@@ -67,7 +74,7 @@ def data_of(x: Any, y: Any = None, sample_weight: Any = None, *, for_function: b
 def stream_kind(x: Any) -> str | None:
     if isinstance(x, (tf.data.Dataset, tf.distribute.DistributedDataset)):
         return "tf.data.Dataset"
-    if isinstance(x, keras.utils.PyDataset):
+    if isinstance(x, kinds.Sequence):
         return "PyDataset"
     for kind in type(x).__mro__:
         if kind.__name__ in ("DataLoader", "MapDataset", "IterDataset") and kind.__module__.startswith(
@@ -78,14 +85,14 @@ def stream_kind(x: Any) -> str | None:
 
 
 def is_shuffled_here(data: Any) -> bool:
-    return isinstance(data, Table) or (isinstance(data, keras.utils.PyDataset) and data.num_batches is not None)
+    return isinstance(data, Table) or (isinstance(data, kinds.Sequence) and editions.of(data).length(data) is not None)
 
 
 def seed_of_fit(data: Any, how: Batching, given: int | None) -> int:
     """Return the seed of a fit's shuffle and of its worker processes. Only a shuffle moves a global generator."""
     if how.shuffle and is_shuffled_here(data):
         return arguments.shuffle_seed(given)
-    return undrawn_seed(data) if given is None else given
+    return undrawn_seed(data, how.loading) if given is None else given
 
 
 def open_feed(data: Any, how: Batching) -> Feed:
@@ -94,20 +101,32 @@ def open_feed(data: Any, how: Batching) -> Feed:
     if (most := keras.config.max_steps_per_epoch()) and most < (steps or math.inf):
         warn(f"Limiting steps_per_epoch to {most}")
         steps = most
-    cap = steps and math.ceil(steps / how.steps_per_execution) * how.steps_per_execution
+    stride = 1 if how.habits.cuts_executions else how.steps_per_execution
+    cap = steps and math.ceil(steps / stride) * stride
     if data is None and cap is None:
         raise ValueError("There is no `x`, so nothing says how long an epoch is. Pass `steps_per_epoch` (or `steps`).")
     source = (
         NoData() if data is None else _arrays(data, how, steps, cap) if isinstance(data, Table) else _stream(data, how)
     )
     look_ahead = _LOOK_AHEAD_TO_PAD if how.buckets else _LOOK_AHEAD
-    return Feed(source, cap, rewind=not how.training, look_ahead=look_ahead, sharing=how.sharing)
+    return Feed(source, cap, _laps(source, cap, how), look_ahead=look_ahead, sharing=how.sharing)
+
+
+def _laps(source: Source, cap: int | None, how: Batching) -> Laps:
+    is_dataset = isinstance(source, DatasetSource)
+    if not how.habits.runs_out:
+        return Laps(rewinds=not how.training)
+    if not how.training or isinstance(source, PyDatasetSource) or (is_dataset and cap in (None, source.batches)):
+        return Laps(rewinds=True, keeps_length=is_dataset and source.batches is None, ends_fit=True)
+    if source.rows is not None:  # arrays are repeated once for each epoch, and the epochs cut from that
+        return Laps(wraps=bool(cap), most=how.epochs, ends_fit=True)
+    return Laps(most=1 if is_dataset else None, ends_fit=True)
 
 
 def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> Source:
     batch_size = how.batch_size or (math.ceil(len(table.rows) / steps) if steps else DEFAULT_BATCH_SIZE)
     if how.class_weight is not None:
-        table = table.weighted(ClassWeights(how.class_weight))
+        table = table.weighted(ClassWeights(how.class_weight, how.habits))
     if cap and not how.training:
         table = table.first(cap * batch_size)
     if how.drop_remainder:
@@ -144,10 +163,11 @@ def _stream(data: Any, how: Batching) -> Source:
         data = _undistributed(data)
     if how.drop_remainder:
         raise ValueError(f"`drop_remainder` applies to arrays, and a {kind} is already batched. Drop it there.")
-    if how.class_weight is not None and kind in ("generator", "data loader"):
+    if how.class_weight is not None and kind in ("generator", "data loader") and not how.habits.combines_weights:
         raise ValueError(f"`class_weight` can't be used with a {kind}. Have it yield (x, y, sample_weight).")
     # Keras warns of its default too, but a hand-written loop never had one.
-    if how.shuffle and not is_shuffled_here(data) and (how.shuffle_was_passed or not how.for_function):
+    is_remarked_on = how.shuffle_was_passed or (how.habits.warns_of_shuffle and not how.for_function)
+    if how.shuffle and not is_shuffled_here(data) and is_remarked_on:
         warn(
             f"`shuffle=True` is ignored, since a {kind} sets its own order. Shuffle there, and pass shuffle=False.",
             UserWarning,
@@ -155,8 +175,8 @@ def _stream(data: Any, how: Batching) -> Source:
     padder = Padder(how.buckets, getattr(data, "element_spec", ())) if how.buckets else None
     prepare = Prepare(_converter(kind, how), padder)
     if kind == "PyDataset":
-        seed = undrawn_seed(data) if how.seed is None else how.seed
-        return PyDatasetSource(data, prepare, bool(how.shuffle), seed, how.training)
+        seed = undrawn_seed(data, how.loading) if how.seed is None else how.seed
+        return PyDatasetSource(data, prepare, bool(how.shuffle), seed, how.training, how.loading)
     if kind == "tf.data.Dataset":
         return DatasetSource(data, prepare)
     return GeneratorSource(data, prepare) if kind == "generator" else LoaderSource(data, prepare)
@@ -172,10 +192,13 @@ def _undistributed(data: tf.distribute.DistributedDataset) -> tf.data.Dataset:
 
 
 def _converter(kind: str | None, how: Batching) -> Callable[[Any], Batch]:
-    weights = None if how.class_weight is None else ClassWeights(how.class_weight)
+    weights = None if how.class_weight is None else ClassWeights(how.class_weight, how.habits)
+    repacks = how.habits.repacks_batches and kind != "tf.data.Dataset"
 
     def convert(batch: Any) -> Batch:
-        if not how.for_function and kind != "tf.data.Dataset":
+        if repacks:
+            batch = keras.utils.pack_x_y_sample_weight(*keras.utils.unpack_x_y_sample_weight(batch))
+        elif not how.for_function and kind != "tf.data.Dataset":
             if kind == "PyDataset" and not isinstance(batch, (tuple, list, Mapping)):
                 batch = (batch,)
             if (kind == "generator" and not isinstance(batch, tuple)) or (
@@ -189,6 +212,6 @@ def _converter(kind: str | None, how: Batching) -> Callable[[Any], Batch]:
                 raise ValueError(
                     f"A {kind} must yield a tuple (x,), (x, y) or (x, y, sample_weight), but gave a {found}."
                 )
-        return Batch.of(weights.add_to(batch) if weights else batch, cast=how.for_function)
+        return Batch.of(weights.add_to(batch) if weights else batch, cast=how.for_function or repacks)
 
     return convert

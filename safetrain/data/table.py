@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain._private.editions.habits import Habits
 from safetrain.data import nests
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import column_of, is_array
@@ -28,7 +29,9 @@ class Table:
     rows: range
 
     @classmethod
-    def of(cls, x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False) -> "Table":
+    def of(
+        cls, x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False, habits: Habits = Habits()
+    ) -> "Table":
         """Check the arrays, and pack them as a step receives them.
 
         For a step function, a lone tuple is the whole batch, and tensors keep their dtype.
@@ -36,7 +39,8 @@ class Table:
         if y is None and sample_weight is not None:
             parts = {"x": x, "y": None, "sample_weight": sample_weight}
         else:
-            parts = {"x": x, "y": y, "sample_weight": one_for_each_output(sample_weight, y)}
+            spread = sample_weight if habits.combines_weights else one_for_each_output(sample_weight, y)
+            parts = {"x": x, "y": y, "sample_weight": spread}
             parts = {name: part for name, part in parts.items() if part is not None}
         _refuse_sequences(x, y)
         columns = {
@@ -55,7 +59,7 @@ class Table:
     def weighted(self, weights: ClassWeights) -> "Table":
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(nests.unflatten(self.tree, self.leaves))
         weights.check(y, sample_weight)
-        leaves, tree = nests.flatten((x, y, ClassWeightColumn(y, weights)))
+        leaves, tree = nests.flatten((x, y, ClassWeightColumn(y, sample_weight, weights)))
         return replace(self, tree=tree, leaves=leaves)
 
     def lanes(self) -> Lanes | None:

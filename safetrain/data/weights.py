@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from safetrain._private import editions
+from safetrain._private.editions.habits import Habits
 from safetrain.data import nests
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import as_numpy
@@ -16,7 +18,8 @@ from safetrain.data.layout import Form
 class ClassWeights:
     """The `class_weight` of a fit, checked, as a look-up from labels to sample weights."""
 
-    def __init__(self, class_weight: Any) -> None:
+    def __init__(self, class_weight: Any, habits: Habits) -> None:
+        self._combines = habits.combines_weights
         try:
             self._weights = {int(label): float(weight) for label, weight in class_weight.items()}
         except (AttributeError, TypeError, ValueError):
@@ -24,42 +27,50 @@ class ClassWeights:
                 f"`class_weight` must map classes to weights, as {{0: 1.0, 1: 5.0}} does, but is {class_weight!r}."
             ) from None
 
-    @staticmethod
-    def check(y: Any, sample_weight: Any) -> None:
-        if sample_weight is not None:
+    def check(self, y: Any, sample_weight: Any) -> None:
+        if sample_weight is not None and not self._combines:
             raise ValueError("`class_weight` and `sample_weight` can't be used together. Multiply one into the other.")
         if y is None:
             raise ValueError("`class_weight` needs labels, but the data has no `y`.")
         if isinstance(y, (tuple, list, Mapping)):
             raise ValueError("`class_weight` needs a model with a single output. Pass `sample_weight` for each output.")
 
-    def of(self, labels: np.ndarray) -> np.ndarray:
+    def of(self, labels: np.ndarray, sample_weight: np.ndarray | None) -> np.ndarray:
         if labels.ndim > 1:
             labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
         classes, positions = np.unique(np.round(labels.astype(np.float64)), return_inverse=True)
-        weights = np.array([self._weights.get(label, 1.0) for label in classes.tolist()], keras.config.floatx())
-        return weights[positions].reshape(labels.shape)
+        weights = np.array([self._weights.get(label, 1.0) for label in classes.tolist()], editions.floatx())
+        weights = weights[positions].reshape(labels.shape)
+        if sample_weight is not None:
+            weights *= sample_weight.reshape(len(weights), *[-1] * (weights.ndim > 1), *[1] * (weights.ndim - 2))
+        return weights
 
     def add_to(self, batch: Any) -> tuple[Any, Any, np.ndarray]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         self.check(y, sample_weight)
-        return x, y, self.of(as_numpy(y, "y"))
+        return (
+            x,
+            y,
+            self.of(as_numpy(y, "y"), None if sample_weight is None else as_numpy(sample_weight, "sample_weight")),
+        )
 
 
 class ClassWeightColumn(Column):
     """A column of weights, worked out from the labels of each batch so that there is never an array of them all."""
 
-    def __init__(self, labels: Column, weights: ClassWeights) -> None:
+    def __init__(self, labels: Column, by_sample: Column | None, weights: ClassWeights) -> None:
         if not labels.form.dense:
             raise ValueError("`class_weight` needs dense labels. Pass `sample_weight` instead.")
-        self._labels, self._weights = labels, weights
-        self.form = Form.of(np.empty(0, keras.config.floatx()))._replace(shape=labels.form.shape[:-1] or (len(labels),))
+        self._labels, self._by_sample, self._weights = labels, by_sample, weights
+        self.form = Form.of(np.empty(0, editions.floatx()))._replace(shape=labels.form.shape[:-1] or (len(labels),))
 
     def prepared(self, rows: range, order: Lanes | bool) -> Column:
-        return ClassWeightColumn(self._labels.prepared(rows, order), self._weights)
+        by_sample = None if self._by_sample is None else self._by_sample.prepared(rows, order)
+        return ClassWeightColumn(self._labels.prepared(rows, order), by_sample, self._weights)
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
-        return [self._weights.of(self._labels.gather(rows)[0])]
+        by_sample = None if self._by_sample is None else self._by_sample.gather(rows)[0]
+        return [self._weights.of(self._labels.gather(rows)[0], by_sample)]
 
 
 def one_for_each_output(sample_weight: Any, y: Any) -> Any:

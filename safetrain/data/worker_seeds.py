@@ -12,17 +12,20 @@ import sys
 import types
 from typing import Any
 
-import keras
 import numpy as np
+
+from safetrain._private import editions
+from safetrain._private.editions import kinds
+from safetrain._private.editions.habits import Loading
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_DEPTH = 4
 _MOST_ITEMS = 32
 
 
-def undrawn_seed(data: Any) -> int:
+def undrawn_seed(data: Any, loading: Loading) -> int:
     """Return a seed that follows from the generators that `data` may draw from, and leave them where they are."""
-    has_workers = isinstance(data, keras.utils.PyDataset) and data.use_multiprocessing
+    has_workers = isinstance(data, kinds.Sequence) and editions.of(data).loading(data, loading).use_multiprocessing
     return state_of_generators(data) >> 1 if has_workers else 0
 
 
@@ -55,7 +58,7 @@ def _generators(dataset: Any) -> dict[str, Any]:
     for _ in range(_MOST_DEPTH):
         holders, level = level, {}
         for name, holder in holders.items():
-            if id(holder) in seen or isinstance(holder, (type, types.ModuleType, keras.Layer)):
+            if id(holder) in seen or isinstance(holder, (type, types.ModuleType, kinds.Layer)):
                 continue
             seen.add(id(holder))
             level |= {f"{name}.{key}": part for key, part in _parts(holder)}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from safetrain import packages
 from safetrain.doctor.diagnosis import Diagnosis, locate
 from safetrain.leaks.census import take_census
 from safetrain.leaks.holders import Held
@@ -59,7 +60,7 @@ class Examination:
 
     def look(self, frame: FrameType | None) -> None:
         """Take a sample. `frame` is where the program was paused for it, unless this is another thread."""
-        if not (is_importing("tensorflow") or is_importing("keras")):
+        if not any(map(is_importing, ("tensorflow", *packages.KERAS))):
             self._clock += time.monotonic() - self._last_look
             self.recorder.sample(self._clock)
             self._lines[here()] += 1

@@ -4,24 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-import keras
-from keras.callbacks import (
-    BackupAndRestore,
-    Callback,
-    CallbackList,
-    ModelCheckpoint,
-    ProgbarLogger,
-    TensorBoard,
-    TerminateOnNaN,
-)
-
-from safetrain import costs
-from safetrain._private import models
+from safetrain import costs, packages
+from safetrain._private import editions, models
 from safetrain.loop.progress import ProgressBar
 
 Phase = Literal["train", "test", "predict"]
-
-ORBAX = getattr(keras.callbacks, "OrbaxCheckpoint", ModelCheckpoint)  # not in every Keras
 
 
 def _saves_by_epoch(callback: Any) -> bool:
@@ -33,13 +20,13 @@ def _has_a_stock_tuner(callback: Any) -> bool:
     return all(getattr(hook, "__module__", "").startswith("keras_tuner.") for hook in hooks)
 
 
-# These define batch hooks even when, by these tests, they act only once an epoch. Other libraries' go by name.
-_IDLE: dict[Any, Callable[[Any], bool]] = {
-    Callback: lambda _: True,
-    ModelCheckpoint: _saves_by_epoch,
-    BackupAndRestore: _saves_by_epoch,
-    ORBAX: _saves_by_epoch,
-    TensorBoard: lambda board: board.update_freq == "epoch" and not models.is_profiling(board),
+# These define batch hooks even when, by these tests, they act only once an epoch.
+_IDLE: dict[str, Callable[[Any], bool]] = {
+    "keras Callback": lambda _: True,
+    "keras ModelCheckpoint": _saves_by_epoch,
+    "keras BackupAndRestore": _saves_by_epoch,
+    "keras OrbaxCheckpoint": _saves_by_epoch,
+    "keras TensorBoard": lambda board: board.update_freq == "epoch" and not models.is_profiling(board),
     "keras_tuner TunerCallback": _has_a_stock_tuner,
     "mlflow MlflowCallback": lambda callback: callback.log_every_n_steps is None,
     "mlflow MlflowModelCheckpointCallback": _saves_by_epoch,
@@ -47,14 +34,14 @@ _IDLE: dict[Any, Callable[[Any], bool]] = {
 _TQDM = "tqdm TqdmCallback"
 
 
-class PerBlock(Callback):
+class PerBlock(editions.EitherCallback):
     """A callback that only looks, marked so that a trainer calls its batch hooks once a block."""
 
-    def __init__(self, callback: Callback) -> None:
+    def __init__(self, callback: Any) -> None:
         super().__init__()
         self.callback = callback
         # For Keras's own loop. A trainer unwraps it.
-        for name in dir(Callback):
+        for name in dir(editions.EitherCallback):
             if name.startswith(("on_", "set_")):
                 setattr(self, name, getattr(callback, name))
 
@@ -66,7 +53,7 @@ class BatchHooks:
         can_undo: Whether a block can be undone, and run again step by step. TerminateOnNaN then needn't watch.
     """
 
-    def __init__(self, callbacks: CallbackList, phase: Phase, *, can_undo: bool = False) -> None:
+    def __init__(self, callbacks: Any, phase: Phase, *, can_undo: bool = False) -> None:
         self._begin, self._end = f"on_{phase}_batch_begin", f"on_{phase}_batch_end"
         names = [self._begin, self._end, *(["on_batch_begin", "on_batch_end"] if phase == "train" else [])]
         self.watchers: list[Any] = []
@@ -75,7 +62,7 @@ class BatchHooks:
         self._bars: list[Any] = []
         self._onlookers: list[Any] = []
         self._in_order = list(callbacks.callbacks)
-        if any(_definer(callbacks, name) is not CallbackList for name in names):
+        if any(_definer(callbacks, name) != "keras CallbackList" for name in names):
             self.watchers = [callbacks]
             return
         for callback in callbacks.callbacks:
@@ -83,10 +70,10 @@ class BatchHooks:
             is_tqdm = _name(type(callback)) == _TQDM and phase == "train"
             if is_tqdm or (busy and any(callback is each for each in getattr(callbacks, "per_block", ()))):
                 self._onlookers.append(callback)
-            elif busy == {TerminateOnNaN} and can_undo:
+            elif busy == {"keras TerminateOnNaN"} and can_undo:
                 self.alarms.append(callback)
             elif busy:
-                (self._bars if busy <= {ProgressBar, ProgbarLogger} else self.watchers).append(callback)
+                (self._bars if busy <= {_name(ProgressBar), "keras ProgbarLogger"} else self.watchers).append(callback)
         if self.watchers:
             self.watch_for_alarms()
 
@@ -115,27 +102,27 @@ class BatchHooks:
             # tqdm's bar moves by the "size" in the logs.
             _call([callback], self._end, step, {**logs, "size": steps} if _name(type(callback)) == _TQDM else logs)
         for bar in self._bars:
-            getattr(bar, self._end)(step, logs=logs)
+            editions.of(bar).batch_hook(bar, self._end)(step, logs)
 
 
 def _call(callbacks: list[Any], hook: str, step: int, logs: dict[str, Any]) -> None:
     if callbacks:
         with costs.part("callbacks"):
             for callback in callbacks:
-                getattr(callback, hook)(step, logs=logs)
+                editions.of(callback).batch_hook(callback, hook)(step, logs)
 
 
-def _is_idle(callback: Any, definer: Any) -> bool:
-    test = definer and (_IDLE.get(definer) or _IDLE.get(_name(definer)))
-    return bool(test and test(callback))
+def _is_idle(callback: Any, definer: str) -> bool:
+    return definer in _IDLE and _IDLE[definer](callback)
 
 
 def _name(kind: type) -> str:
-    return f"{kind.__module__.partition('.')[0]} {kind.__name__}"
+    package = "keras" if packages.is_keras(kind.__module__) else kind.__module__.partition(".")[0]
+    return f"{package} {kind.__name__}"
 
 
-def _definer(callback: Any, name: str) -> Any:
-    """Return the class that defines a hook, or None if it was set on the instance."""
+def _definer(callback: Any, name: str) -> str:
+    """Name the class that defines a hook, or the instance."""
     if name in vars(callback):
-        return None
-    return next((kind for kind in type(callback).__mro__ if name in vars(kind)), Callback)
+        return "the instance"
+    return next((_name(kind) for kind in type(callback).__mro__ if name in vars(kind)), "keras Callback")

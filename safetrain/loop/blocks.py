@@ -9,7 +9,7 @@ from safetrain.data.feed import Feed
 from safetrain.data.layout import STACK_BATCHES
 from safetrain.loop.batch_hooks import BatchHooks
 from safetrain.state.variables import remember
-from safetrain.steps.base import Logs, as_floats
+from safetrain.steps.base import Logs
 from safetrain.steps.runner import Runner
 
 
@@ -41,7 +41,7 @@ def run_blocks(
         bound: Returns the most steps that the next block may hold.
     """
     watched, stride = bool(hooks.watchers), runner.step.steps_per_execution
-    workers = runner.step.workers
+    workers, cuts = runner.step.workers, runner.step.habits.cuts_executions
     agree = workers.steps_to_run if workers.count > 1 else None
     runner.begin_pass(hooks.watcher_name)
     logs: Logs = {}
@@ -59,7 +59,7 @@ def run_blocks(
             runner.refresh_after_hook()
         hooks.begin_block(first)
         undo = remember(runner.written_variables()) if hooks.alarms and chunk.steps > 1 else None
-        logs = run(chunk) if run else workers.total(as_floats(runner.run(chunk)))
+        logs = run(chunk) if run else workers.total(runner.step.plain(runner.run(chunk)))
         if hooks.is_alarming(logs):
             hooks.watch_for_alarms()
             watched = True
@@ -79,8 +79,8 @@ def run_blocks(
         if stopping and feed.step % stride == 0:
             return
     if feed.step % stride:
-        hooks.end(feed.step - feed.step % stride + stride - 1, dict(logs))
-    elif feed.ran_out and feed.source.batches is None:
+        hooks.end(feed.step - 1 + (0 if cuts else -feed.step % stride), dict(logs))
+    elif feed.ran_out and (feed.source.batches is None or (feed.cap and runner.step.habits.runs_out)):
         hooks.begin(feed.step)  # Keras learns only after this hook that the data has ended
 
 

@@ -7,19 +7,22 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.callbacks import EarlyStopping, LearningRateScheduler, ModelCheckpoint, ReduceLROnPlateau, SwapEMAWeights
 
-from safetrain._private import models
+from safetrain._private import editions, models
+from safetrain._private.editions import kinds
 from safetrain.errors import SafeTrainError
+from safetrain.loop.batch_hooks import PerBlock
 from safetrain.resume.run import Run
 from safetrain.state.tracked import Tracked
 from safetrain.state.variables import assign, view
+from safetrain.steps.base import Step
 
-_MONITORS = (EarlyStopping, ModelCheckpoint, ReduceLROnPlateau)
-_NEED_THE_OPTIMIZER = (LearningRateScheduler, ReduceLROnPlateau, SwapEMAWeights)
+_MONITORS = kinds.callback("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau")
+_NEED_THE_OPTIMIZER = kinds.callback("LearningRateScheduler", "ReduceLROnPlateau", "SwapEMAWeights")
+_Base: Any = object
 
 
-class StandIn(keras.Model):
+class _Holding(_Base):
     """The model of a trainer that has no Keras model. It holds what the step function uses."""
 
     def __init__(self) -> None:
@@ -27,8 +30,8 @@ class StandIn(keras.Model):
         self.built = True
 
     def hold(self, tracked: Callable[[], Tracked]) -> None:
-        """Set attributes past Keras's tracking. Saving finds the layers all the same."""
-        self.__dict__.update(held_layers=list(tracked().layers.values()), tracked=tracked)
+        self.__dict__["tracked"] = tracked
+        editions.of(self).hold(self, list(tracked().layers.values()), list(self._outside_layers().values()))
 
     def get_weights(self) -> list[np.ndarray]:
         return [view(variable).copy() for variable in self.tracked().all_weights]
@@ -52,6 +55,9 @@ class StandIn(keras.Model):
         return {f"{number:06}": variable for number, variable in enumerate(loose)}
 
 
+StandIn = editions.DEFAULT.derive(_Holding, "Model", "StandIn")  # saved files name it
+
+
 class _NoSingleOptimizer:
     """The `model.optimizer` of a step that has none or several. Using it raises an error that says so."""
 
@@ -59,6 +65,9 @@ class _NoSingleOptimizer:
         vars(self)["_count"] = count
         if not count:  # BackupAndRestore asks, and there is nothing to build
             vars(self)["built"] = True
+
+    def __bool__(self) -> bool:
+        return False  # TensorBoard then leaves out what it would log by the optimizer's count
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -69,8 +78,12 @@ class _NoSingleOptimizer:
         raise _ambiguity(f"A callback sets `model.optimizer.{name}`", self._count)
 
 
-def host_of(model: Any) -> Any:
-    return model if isinstance(model, keras.Layer) else StandIn()
+def host_of(model: Any, step: Step, callbacks: Any) -> Any:
+    """Return what callbacks see as the model."""
+    if isinstance(model, kinds.Layer):
+        return model
+    listed = [each.callback if isinstance(each, PerBlock) else each for each in keras.tree.flatten(callbacks)]
+    return editions.among([*step.parts(), *listed]).derive(_Holding, "Model", "StandIn")()
 
 
 @contextlib.contextmanager
@@ -80,7 +93,7 @@ def callback_model(run: Run) -> Iterator[None]:
         yield
         return
     callbacks = run.callbacks.callbacks
-    if isinstance(run.model, StandIn):
+    if isinstance(run.model, _Holding):
         run.model.hold(run.runners.tracked)
     _direct_monitors(callbacks, [metric for runner in run.active for metric in runner.step.metrics()])
     with _lending_optimizer(run.model, run.runner.step.optimizers(), callbacks):
@@ -106,7 +119,7 @@ def _lending_optimizer(host: Any, optimizers: Sequence[keras.Optimizer], callbac
 def _direct_monitors(callbacks: Sequence[Any], metrics: Sequence[keras.Metric]) -> None:
     """Keras knows whether higher is better only for a compiled model's metrics, so tell its callbacks for a step's."""
     for callback in callbacks:
-        if isinstance(callback, _MONITORS) and callback.mode == "auto":
+        if isinstance(callback, _MONITORS) and getattr(callback, "mode", None) == "auto":
             name = callback.monitor.removeprefix("val_")
             known = (models.is_higher_better(metric) for metric in metrics if metric.name == name)
             higher = next((each for each in known if each is not None), None)

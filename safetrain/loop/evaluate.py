@@ -8,7 +8,7 @@ from keras.callbacks import CallbackList
 from safetrain.data.feed import Feed
 from safetrain.loop.batch_hooks import BatchHooks
 from safetrain.loop.blocks import run_blocks
-from safetrain.steps.base import Logs, as_floats
+from safetrain.steps.base import Logs
 from safetrain.steps.runner import Runner
 
 
@@ -22,6 +22,7 @@ def evaluate(
 ) -> Logs:
     """Run one pass. `prepare` is called once the callbacks have begun; a true `halt()` ends it between blocks."""
     model.stop_evaluating = False
+    runner.step.restart_count()
     callbacks.on_test_begin()
     prepare()
     runner.step.reset_metrics()
@@ -32,6 +33,6 @@ def evaluate(
         if halt():
             break
     feed.end_epoch()
-    logs = as_floats(runner.step.final_logs(logs))
+    logs = runner.step.plain(runner.step.final_logs(logs))
     callbacks.on_test_end(logs)
     return logs

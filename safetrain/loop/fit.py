@@ -14,7 +14,7 @@ from safetrain.messages import warn
 from safetrain.resume.checkpointer import Checkpointer
 from safetrain.resume.position import Position
 from safetrain.resume.run import Run
-from safetrain.steps.base import Logs, as_floats
+from safetrain.steps.base import Logs
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,10 @@ class Fit:
             return None
         logs = self._close_epoch(at)
         run.callbacks.on_epoch_end(at.epoch, logs)
-        return at.next_epoch(as_floats(logs), run.feeds, stopped=run.workers.any(run.model.stop_training))
+        if not run.model.stop_training:
+            run.feed.source.after_hooks()
+        stopped = run.workers.any(run.model.stop_training or run.feed.is_spent)
+        return at.next_epoch(run.runner.step.plain(logs), run.feeds, stopped=stopped)
 
     def _blocks(self, at: Position) -> Iterator[Position]:
         """Run the epoch's remaining steps, and yield the position after each block."""

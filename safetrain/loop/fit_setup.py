@@ -31,8 +31,9 @@ def open_fit(
     given: FitArguments, runners: Runners, series: Series, guard: MemoryGuard, on_traced: Callable[[], None]
 ) -> Iterator[Fit]:
     """Open the data and take over the signals, for the length of the block."""
-    step, held_out, host = given.runner.step, given.held_out, host_of(runners.model)
-    with activity.running("fit"), step.workers.watching_peers(), contextlib.ExitStack() as stack:
+    step, held_out = given.runner.step, given.held_out
+    host = host_of(runners.model, step, given.callbacks)
+    with activity.running("fit"), step.workers.watching_peers(), step.as_compiled(), contextlib.ExitStack() as stack:
         seed = _shuffle_seed(given, series)
         feed = stack.enter_context(open_feed(given.data, dataclasses.replace(given.batching, seed=seed)))
         active, feeds, validation = [given.runner], [feed], None

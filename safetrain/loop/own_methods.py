@@ -3,6 +3,7 @@
 A keras-hub Task preprocesses in such a method, and MLflow's autolog wraps one.
 """
 
+import collections
 import contextlib
 import contextvars
 import inspect
@@ -13,7 +14,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from safetrain._private import keras_methods
+from safetrain import packages
+from safetrain._private import editions, keras_methods
 
 Methods = Mapping[str, Callable[..., Any]]
 
@@ -29,7 +31,7 @@ class Landing:
 
 
 _landing: contextvars.ContextVar[Landing | None] = contextvars.ContextVar("landing", default=None)
-_defaults: list[keras_methods.Route] = []
+_defaults: dict[editions.Edition, list[keras_methods.Route]] = collections.defaultdict(list)
 
 
 def is_due(model: Any, name: str) -> bool:
@@ -47,7 +49,7 @@ def awaited(model: Any, name: str) -> Callable[..., Any] | None:
 def call(model: Any, name: str, methods: Methods, /, *args: Any, **kwargs: Any) -> tuple[Any, set[str]]:
     """Call the model's own method, with `methods` in place of Keras's. Return its result, and those that it reached."""
     landing = Landing(model, name, methods)
-    with keras_methods.diverted(_route), _landing_on(landing):
+    with keras_methods.diverted(_route, editions.of(model)), _landing_on(landing):
         return getattr(model, name)(*args, **kwargs), landing.reached
 
 
@@ -60,14 +62,15 @@ def takes_any_keyword(method: Callable[..., Any]) -> bool:
 
 
 @contextlib.contextmanager
-def by_default(route: keras_methods.Route) -> Iterator[None]:
+def by_default(route: keras_methods.Route, package: str) -> Iterator[None]:
     """For the length of the block, ask `route` about every call that no trainer is waiting for."""
-    with keras_methods.diverted(_route):
-        _defaults.append(route)
+    edition = editions.named(package)
+    with keras_methods.diverted(_route, edition):
+        _defaults[edition].append(route)
         try:
             yield
         finally:
-            _defaults.remove(route)
+            _defaults[edition].remove(route)
 
 
 def accepts(method: Callable[..., Any], keyword: str) -> bool:
@@ -77,7 +80,7 @@ def accepts(method: Callable[..., Any], keyword: str) -> bool:
 def _route(model: Any, name: str) -> Callable[..., Any] | None:
     landing = _landing.get()
     if landing is None or landing.model is not model or name not in landing.methods:
-        return next((route(model, name) for route in _defaults[-1:]), None)
+        return next((route(model, name) for route in _defaults[editions.of(model)][-1:]), None)
 
     def land(*args: Any, **kwargs: Any) -> Any:
         landing.reached.add(name)
@@ -104,7 +107,7 @@ def _is_running(model: Any, name: str) -> bool:
         any(_runs(frame, function) for function in on_instance)
         or (any(_runs(frame, function) for function in on_classes) and _is_about(frame.f_locals, model))
         for frame, _ in traceback.walk_stack(sys._getframe())
-        if not frame.f_globals.get("__name__", "").startswith(("keras.src.", "safetrain."))
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in (*packages.KERAS, "safetrain")
     )
 
 

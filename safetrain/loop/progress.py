@@ -6,9 +6,9 @@ import sys
 import time
 from typing import Any
 
-import keras
 import numpy as np
 
+from safetrain._private import editions
 from safetrain.memory import format_size, gpu_memory, memory_usage
 
 _WIDTH = 20
@@ -16,7 +16,7 @@ _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 30.0
 
 
-class ProgressBar(keras.callbacks.Callback):
+class ProgressBar(editions.EitherCallback):
     """The bar. It redraws one line in a terminal or a notebook, and in a log file writes whole lines, and few."""
 
     def __init__(self, verbose: int) -> None:
@@ -66,7 +66,7 @@ class ProgressBar(keras.callbacks.Callback):
         self._done = self._skipped = 0
         self._total = self.params["steps"] or self._total
         self._terminal = hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
-        self._live = (self._terminal or _in_a_notebook()) and keras.config.is_interactive_logging_enabled()
+        self._live = (self._terminal or _in_a_notebook()) and self._is_interactive()
         self._next_draw = self._started + (0 if self._live else _LOG_SECONDS)
 
     def resume_at(self, step: int) -> None:
@@ -107,8 +107,11 @@ class ProgressBar(keras.callbacks.Callback):
             return line[:columns]
         return line
 
+    def _is_interactive(self) -> bool:
+        return editions.of(self.model).keras.utils.is_interactive_logging_enabled()
+
     def _write(self, line: str, *, final: bool) -> None:
-        if not keras.config.is_interactive_logging_enabled():
+        if not self._is_interactive():
             logging.getLogger("absl").info(line)  # where Keras sends its own
             return
         wipe = f"\r{' ' * self._drawn_length}\r" if len(line) < self._drawn_length else "\r" * bool(self._drawn_length)

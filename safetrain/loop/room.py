@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import editions
 from safetrain.memory import MemoryGuard
 from safetrain.state.variables import nbytes
 from safetrain.tracing.devices import has_gpu
@@ -15,8 +16,9 @@ _WORTH_ESTIMATING = 16 << 20
 
 def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, optimizers: Sequence[keras.Optimizer]) -> None:
     """Refuse a fit whose batches and optimizer state can't fit. It counts only what is certain to be allocated."""
-    weights = 0 if has_gpu() else sum(map(nbytes, getattr(model, "trainable_weights", ())))
-    unbuilt = [optimizer for optimizer in optimizers if not optimizer.built]
+    is_counted = getattr(model, "built", False) and not has_gpu()
+    weights = sum(map(nbytes, getattr(model, "trainable_weights", ()))) if is_counted else 0
+    unbuilt = [view for view in map(editions.optimizer, optimizers) if not view.is_built]
     slots = (
         weights * _slots_a_weight(unbuilt[0])
         if weights > _WORTH_ESTIMATING and len(optimizers) == len(unbuilt) == 1
@@ -26,11 +28,11 @@ def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, optimizers: S
     guard.require(batch_bytes + slots, what)
 
 
-def _slots_a_weight(optimizer: keras.Optimizer) -> int:
-    weight = keras.Variable("zeros", (3, 5), name="weight")
+def _slots_a_weight(optimizer: editions.OptimizerView) -> int:
+    weight = tf.Variable(tf.zeros((3, 5)), name="weight")
     try:
-        twin = models.unbuilt_twin(optimizer)
+        twin = optimizer.unbuilt_twin()
         twin.build([weight])
     except Exception:  # a user's optimizer need not survive `get_config`, and an estimate is no reason to stop
         return 0
-    return sum(slot.shape == weight.shape for slot in twin.variables)
+    return sum(slot.shape == weight.shape for slot in twin.variables())

@@ -6,7 +6,9 @@ import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
 
+from safetrain import packages
 from safetrain._private import counters
+from safetrain._private.editions import kinds
 from safetrain.data.datasets import DatasetSource
 from safetrain.data.feed import Feed
 from safetrain.data.py_datasets import PyDatasetSource
@@ -18,7 +20,7 @@ from safetrain.memory.causes import UNKNOWN, Activity, Cause
 _OUTPUTS_ADVICE = "Write them to a memory map with predict(out=...), or take them in batches from `iter_predict`."
 # An allocator takes a few steps to find its size.
 _FIRST_STEPS = 3
-_CALLERS_OF_HOOKS = ("keras.src.callbacks.callback_list", "safetrain.loop.batch_hooks")
+_CALLERS_OF_HOOKS = ("safetrain.loop.callback_list", "safetrain.loop.batch_hooks")
 
 
 def _smaller_batch(rise: int) -> str:
@@ -118,14 +120,16 @@ def _hook_among(frames: Sequence[FrameType], modules: Sequence[str]) -> Activity
     """Name the callback whose hook these frames, outermost first, are in."""
     for frame, module in zip(frames, modules, strict=True):
         code = frame.f_code
-        if module.startswith((*_CALLERS_OF_HOOKS, "keras.src.utils.", "concurrent.", "threading")):
-            continue
-        if module.endswith("lambda_callback") or module.startswith("safetrain."):
-            continue
         is_method = code.co_argcount and code.co_varnames[0] == "self"
-        name = type(variables(frame).get("self")).__name__ if is_method else f"`{code.co_name}`"
+        owner = variables(frame).get("self") if is_method else None
+        is_between = isinstance(owner, kinds.callback("CallbackList", "LambdaCallback")) and packages.is_keras(module)
+        if is_between or module.startswith(("safetrain.", "concurrent.", "threading")):
+            continue
+        if packages.is_keras(module) and not isinstance(owner, kinds.Callback):
+            continue
+        name = type(owner).__name__ if is_method else f"`{code.co_name}`"
         line = f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if is_users(code.co_filename) else ""
-        is_board = any("tensorboard" in each for each in modules) and code.co_name == "on_epoch_end"
+        is_board = isinstance(owner, kinds.callback("TensorBoard")) and code.co_name == "on_epoch_end"
         hook = f", in {code.co_name}" if is_method else ""
         advice = _no_histograms if is_board else _lighter_callback
         return Activity(f"in the callback {name}{hook}{line}", advice, is_callback=True)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from safetrain import costs
-from safetrain._private import caches, models
+from safetrain._private import caches, editions, models
 from safetrain.data.batches import blank_chunk
 from safetrain.data.datasets import DatasetSource
 from safetrain.loop.blocks import first_layouts
@@ -23,7 +23,7 @@ from safetrain.resume.replay import Replay
 from safetrain.resume.run import Run
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
-from safetrain.state.variables import remember
+from safetrain.state.variables import remember, variables_of
 from safetrain.tracing.planner import Decision
 from safetrain.tracing.rewrites.catalogue import Choice
 
@@ -59,6 +59,7 @@ class Start(abc.ABC):
             self._trace()
         with callback_model(run), contextlib.ExitStack() as until_the_end:
             run.model.stop_training = False
+            run.runner.step.restart_count()
             yield self._begin(until_the_end)
 
     def begin_epoch(self, at: Position) -> None:
@@ -82,7 +83,7 @@ class Start(abc.ABC):
         for feed in self._run.feeds:
             if isinstance(feed.source, DatasetSource) and self._will_read():
                 feed.source.pay_debts(self._replay)
-        self._run.feed.seek(self._run.epochs.start)
+        self._run.feed.start_at(self._run.epochs.start)
         self._layouts = first_layouts(self._run.feed, "x")
 
     def _will_read(self) -> bool:
@@ -104,7 +105,7 @@ class Start(abc.ABC):
     def _build_eagerly(self) -> None:
         """With no trace to make the variables, a step on zeros does. What it does to those that exist is undone."""
         before = self._run.runners.tracked()
-        slots = [variable for optimizer in before.optimizers.values() for variable in optimizer.variables]
+        slots = [variable for optimizer in before.optimizers.values() for variable in variables_of(optimizer)]
         undo = remember([*before.all_weights, *slots])
         self._run.runner.run(blank_chunk(self._layouts[0]))
         undo()
@@ -120,8 +121,9 @@ class FreshStart(Start):
         run.callbacks.on_train_begin()
         until_the_end.enter_context(self._checkpointer.watching())
         self._checkpointer.announce()
-        if (epoch := models.restored_epoch(run.model)) and epoch != run.epochs.start:  # by BackupAndRestore
-            run.feed.seek(epoch)
+        epoch = editions.of(run.model).restored_epoch(run.model, run.feed.steps)  # by BackupAndRestore
+        if epoch and epoch != run.epochs.start:
+            run.feed.start_at(epoch)
             return Position(epoch)
         return Position(run.epochs.start)
 

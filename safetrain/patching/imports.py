@@ -9,26 +9,48 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from safetrain import packages
+
+_waiters: dict[str, "_Waiter"] = {}
+
 
 def when_imported(name: str, act: Callable[[], None]) -> Callable[[], None]:
     """Call `act` as soon as a module has loaded, or now if it has. Return a function that calls that off."""
-    waiter = _Waiter(name, act)
-    if name in sys.modules:
+    if name in sys.modules and name not in _waiters:
         act()
-    else:
-        sys.meta_path.insert(0, waiter)
-    return waiter.cancel
+        return lambda: None
+    waiter = _waiters.get(name) or _Waiter(name)
+    waiter.acts.append(act)
+    return lambda: waiter.call_off(act)
+
+
+def when_keras_is_imported(act: Callable[[], None]) -> Callable[[], None]:
+    """The same, once, for whichever of Keras's packages comes first."""
+    pending = [act]
+    with contextlib.ExitStack() as undo:
+        for package in packages.KERAS:
+            undo.callback(when_imported(package, lambda: pending.pop()() if pending else None))
+        return undo.pop_all().close
 
 
 class _Waiter(importlib.abc.MetaPathFinder):
-    """A finder that leaves the search to the others, and adds its action to the loader that they choose."""
+    """A finder that leaves the search to the others, and adds its actions to the loader that they choose."""
 
-    def __init__(self, name: str, act: Callable[[], None]) -> None:
-        self._name, self._act, self._is_searching = name, act, False
+    def __init__(self, name: str) -> None:
+        self._name, self._is_searching = name, False
+        self.acts: list[Callable[[], None]] = []
+        _waiters[name] = self
+        sys.meta_path.insert(0, self)
 
-    def cancel(self) -> None:
-        with contextlib.suppress(ValueError):
+    def call_off(self, act: Callable[[], None]) -> None:
+        self.acts = [each for each in self.acts if each is not act]
+        if not self.acts:
+            self._leave()
+
+    def _leave(self) -> None:
+        if self in sys.meta_path:
             sys.meta_path.remove(self)
+            del _waiters[self._name]
 
     def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if fullname != self._name or self._is_searching:
@@ -45,8 +67,9 @@ class _Waiter(importlib.abc.MetaPathFinder):
         def load_and_act(module: ModuleType) -> None:
             del vars(loader)["exec_module"]
             load(module)
-            self.cancel()
-            self._act()
+            self._leave()
+            for act in self.acts:
+                act()
 
         vars(loader)["exec_module"] = load_and_act
         return spec

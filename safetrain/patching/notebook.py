@@ -2,7 +2,7 @@
 
 import contextlib
 
-from safetrain.patching.imports import when_imported
+from safetrain.patching.imports import when_keras_is_imported
 from safetrain.patching.switch import patch
 
 _undo = contextlib.ExitStack()
@@ -12,7 +12,7 @@ def load() -> None:
     def begin() -> None:
         _undo.enter_context(patch())
 
-    _undo.callback(when_imported("keras", begin))
+    _undo.callback(when_keras_is_imported(begin))
 
 
 def unload() -> None:

@@ -16,7 +16,7 @@ import keras
 import tensorflow as tf
 
 from safetrain import costs
-from safetrain._private import keras_methods
+from safetrain._private import editions, keras_methods
 from safetrain.errors import CheckpointError, MemoryLimitError
 from safetrain.loop.fit_arguments import FitArguments
 from safetrain.patching.journal import Journal
@@ -91,7 +91,7 @@ class Router:
         token = _is_in_keras.set(True)
         try:
             again = {key: _rewound(each) for key, each in kwargs.items()}
-            result = keras_methods.own(name)(model, *map(_rewound, args), **again)
+            result = keras_methods.own(name, editions.of(model))(model, *map(_rewound, args), **again)
         finally:
             _is_in_keras.reset(token)
         if reason:  # if Keras has raised too, the fault was the program's, and its error says so

@@ -1,10 +1,12 @@
 """`patch`: turning the diversion of Keras's methods on and off."""
 
 import contextlib
+import functools
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from safetrain import metal
+from safetrain import metal, packages
+from safetrain.patching.imports import when_imported
 from safetrain.patching.journal import Journal
 
 if TYPE_CHECKING:
@@ -28,7 +30,11 @@ class Patch:
         if (backend := keras.backend.backend()) == "tensorflow":
             from safetrain.loop import own_methods
 
-            self._undo.enter_context(own_methods.by_default(self._route))
+            def divert(package: str) -> None:
+                self._undo.enter_context(own_methods.by_default(self._route, package))
+
+            for package in packages.KERAS:
+                self._undo.callback(when_imported(package, functools.partial(divert, package)))
         else:
             self._journal.fell_back("every call", f"Keras is running on {backend}, and safetrain needs TensorFlow")
         self._outer = outer if outer and outer._options == self._options else None

@@ -4,18 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from keras.callbacks import BackupAndRestore, ModelCheckpoint
-
+from safetrain._private.editions import kinds
 from safetrain.messages import warn
 from safetrain.resume.series import CheckpointOptions
 
 
 def warn_if_best_is_at_risk(callbacks: Sequence[Any], options: CheckpointOptions) -> None:
     """BackupAndRestore brings back weights and no callback's state. A checkpoint of ours brings back both."""
-    if (options.directory and options.resume) or not any(isinstance(each, BackupAndRestore) for each in callbacks):
+    if (options.directory and options.resume) or not any(
+        isinstance(each, kinds.callback("BackupAndRestore")) for each in callbacks
+    ):
         return
     for saver in callbacks:
-        if isinstance(saver, ModelCheckpoint) and saver.save_best_only:
+        if isinstance(saver, kinds.callback("ModelCheckpoint")) and saver.save_best_only:
             knows_a_best = saver.best is not None and math.isfinite(saver.best)  # from `initial_value_threshold`
             if not knows_a_best and "{" not in str(saver.filepath):  # with a field in its name, no file is replaced
                 warn(

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras import callbacks as built_in
-
 from safetrain._private import models
+from safetrain._private.editions import kinds
 from safetrain.state.tracked import has_state
 
-_REMEMBERED: dict[type, tuple[str, ...]] = {
-    built_in.History: ("history", "epoch"),
-    built_in.EarlyStopping: ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
-    built_in.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+_REMEMBERED = {
+    "History": ("history", "epoch"),
+    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
     **models.REMEMBERED_PRIVATELY,
 }
 
@@ -56,16 +55,18 @@ def _keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
     """Name the callbacks with a state by class and count, so that adding a logger to a run shifts nothing."""
     keyed: dict[str, Any] = {}
     for callback in callbacks:
-        if isinstance(callback, (*_REMEMBERED, built_in.CSVLogger)) or has_state(callback):
+        if isinstance(callback, kinds.callback(*_REMEMBERED, "CSVLogger")) or has_state(callback):
             name = type(callback).__name__
             keyed[f"{name} {sum(key.split()[0] == name for key in keyed) + 1}"] = callback
     return keyed
 
 
 def _state(callback: Any) -> dict[str, Any]:
-    names = [name for kind, names in _REMEMBERED.items() if isinstance(callback, kind) for name in names]
+    names = [
+        name for kind, names in _REMEMBERED.items() if isinstance(callback, kinds.callback(kind)) for name in names
+    ]
     state: dict[str, Any] = {"attributes": {name: getattr(callback, name) for name in names if hasattr(callback, name)}}
-    if isinstance(callback, built_in.CSVLogger) and os.path.isfile(callback.filename):
+    if isinstance(callback, kinds.callback("CSVLogger")) and os.path.isfile(callback.filename):
         state["file_size"] = os.path.getsize(callback.filename)
     if has_state(callback):
         state["own"] = callback.get_state()

@@ -150,6 +150,9 @@ class Checkpointer:
         if not (self.series.store or self.series.options.saves_in_an_emergency):
             raise CheckpointError("This short fit isn't saved.")
         store = self.series.store or self.series.emergency_store()
-        path = checkpoints.save(store, run.runners.tracked(for_checkpoint=True), state, alone=self._replaces)
+        tracked = run.runners.tracked(for_checkpoint=True)
+        if run.model is run.runners.model and run.model.built:  # the order of EarlyStopping's best weights
+            state["get_weights"] = tracked.positions(run.model.weights)
+        path = checkpoints.save(store, tracked, state, alone=self._replaces)
         self._replaces = False
         return path

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain._private import datasets, models
+from safetrain._private import datasets, editions, models
 from safetrain.data.datasets import DatasetSource
 from safetrain.errors import CheckpointError
 from safetrain.messages import warn
@@ -22,7 +22,7 @@ from safetrain.resume.run import Run
 from safetrain.resume.series import Series
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
-from safetrain.state.variables import raw
+from safetrain.state.variables import name_of, raw, view
 from safetrain.steps.runner import Runner
 from safetrain.tracing.devices import has_gpu
 from safetrain.tracing.trace import Trace
@@ -136,7 +136,7 @@ class Identity:
             return
         differing = [position for position in range(len(now)) if then[position] != now[position]]
         weight = start_weights.set_by_the_program(self._run.runners.tracked(), differing)
-        fault = weight is not None and f"it started from other weights than this run has put in `{weight.path}`"
+        fault = weight is not None and f"it started from other weights than this run has put in `{name_of(weight)}`"
         if fault and seed is not None and seed == saved["global seed"]:
             refuse_if(found, fault)
         elif None not in (seed, saved["global seed"]) and seed != saved["global seed"]:
@@ -177,7 +177,7 @@ class Identity:
     def _libraries(self) -> str:
         """Name all that has a say in a graph, beside the user. Graphs are compared only where these agree."""
         replicas = tf.distribute.get_strategy().num_replicas_in_sync, self._run.runner.step.batch_rules.sharing
-        return f"{__version__} {tf.__version__} {keras.__version__} {has_gpu()} {replicas}"
+        return f"{__version__} {tf.__version__} {editions.of(self._run.model).keras.__version__} {has_gpu()} {replicas}"
 
 
 def refuse_if(found: Archive, fault: str | None) -> None:
@@ -191,15 +191,21 @@ def refuse_if(found: Archive, fault: str | None) -> None:
 
 def initial_values(optimizers: Sequence[keras.Optimizer], step_values: Mapping[str, Any]) -> dict[str, Any]:
     """Callbacks change rates and the numbers that a step reads, so they tell runs apart only before the first step."""
-    if not optimizers or any(keras.ops.convert_to_numpy(optimizer.iterations) for optimizer in optimizers):
+    if not optimizers or any(view(optimizer.iterations) for optimizer in optimizers):
         return {}
-    rates = [float(keras.ops.convert_to_numpy(optimizer.learning_rate)) for optimizer in optimizers]
+    rates = [editions.optimizer(optimizer).learning_rate() for optimizer in optimizers]
+    held = {
+        f"optimizer {number}'s first {name}": value
+        for number, optimizer in enumerate(optimizers, 1)
+        for name, value in editions.optimizer(optimizer).settings_in_variables().items()
+    }
     numbers = {
         name: value
         for name, value in step_values.items()
         if isinstance(value, (int, float)) and name.split(".")[-1] != "built"
     }
-    return {"first learning rate": rates, **{f"step's `{name}`": repr(value) for name, value in numbers.items()}}
+    read = {f"step's `{name}`": repr(value) for name, value in numbers.items()}
+    return {"first learning rate": rates, **held, **read}
 
 
 def difference(saved: dict[str, Any], present: dict[str, Any]) -> str | None:

@@ -9,11 +9,12 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain import packages
 from safetrain._private import models
+from safetrain._private.editions import kinds
 from safetrain.data.datasets import DatasetSource
 from safetrain.data.digests import checksum
 from safetrain.data.py_datasets import PyDatasetSource
@@ -148,8 +149,8 @@ class PythonState:
 
 def runs_users_code(callback: Any) -> bool:
     """Keras's other callbacks have their state listed in `callback_state`."""
-    takes_functions = isinstance(callback, (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler))
-    return takes_functions or not type(callback).__module__.startswith(("keras.", "safetrain."))
+    takes_functions = isinstance(callback, kinds.callback("LambdaCallback", "LearningRateScheduler"))
+    return takes_functions or type(callback).__module__.partition(".")[0] not in (*packages.KERAS, "safetrain")
 
 
 def _is_own_or_draws(slot: Slot) -> bool:

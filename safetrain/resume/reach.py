@@ -17,6 +17,7 @@ import keras
 import tensorflow as tf
 
 from safetrain._private import graphs, models
+from safetrain._private.editions import kinds
 from safetrain.data.digests import checksum
 from safetrain.state.authorship import Authorship
 from safetrain.state.closures import GENERATORS
@@ -25,7 +26,7 @@ from safetrain.state.variables import raw, variables_of
 Path = tuple[Hashable, ...]
 
 VARIABLES = (tf.Variable, keras.Variable)
-_OWNERS = (keras.Layer, keras.Optimizer, keras.Metric, keras.random.SeedGenerator, tf.random.Generator)
+_OWNERS = (kinds.Layer, kinds.Optimizer, kinds.Metric, keras.random.SeedGenerator, tf.random.Generator)
 _SEQUENCES = (list, tuple, collections.deque)
 _CODE = (types.FunctionType, type, types.ModuleType)
 # What Keras, or a fit, keeps on a callback and on a model.
@@ -115,7 +116,7 @@ class Reach:
     def _of_owner(self, owner: Any) -> dict[Hashable, Any] | None:
         if id(owner) not in self._tracked:
             return dict(enumerate(variables_of(owner)))
-        if not (self._into_layers and isinstance(owner, keras.Layer)):
+        if not (self._into_layers and isinstance(owner, kinds.Layer)):
             return None
         is_users = _is_users(type(owner))
         own = {

@@ -3,9 +3,9 @@
 import inspect
 from typing import Any
 
-import keras
-
-from safetrain._private import models
+from safetrain import packages
+from safetrain._private import editions, models
+from safetrain._private.editions import kinds
 from safetrain.data import nests
 from safetrain.resume.python_state import runs_users_code
 from safetrain.resume.reach import Reach
@@ -18,13 +18,14 @@ class Recompiling:
 
     def __init__(self, run: Run) -> None:
         self._model = run.runner.step.model
+        self._edition = editions.of(self._model)
         self._callbacks = list(filter(runs_users_code, run.callbacks.callbacks))
         self._run = run
         self._flags: dict[str, bool] = {}
         self._has_changed = False
         self.flags()
         self._arguments = models.compile_arguments(self._model)
-        self._described = models.compilation(self._model)
+        self._described = self._edition.compilation(self._model)
         self._description: dict[str, Any] | None = None
         self._known = self._find_known() if self._model is not None and self._callbacks else {}
 
@@ -38,12 +39,12 @@ class Recompiling:
         parts = self._parts() if flags else {}
         for place, flag in (flags or {}).items():  # a layer comes before all that its flag overrides
             self._has_changed = True
-            if place in parts:
+            if place in parts and parts[place].trainable != flag:
                 parts[place].trainable = flag
 
     def compilation(self) -> dict[str, Any] | None:
         """Describe the last `compile`, if a callback has called it. Raise ValueError if it couldn't be repeated."""
-        if (latest := models.compilation(self._model)) is not self._described:
+        if (latest := self._edition.compilation(self._model)) is not self._described:
             try:
                 arguments = models.compile_arguments(self._model)
                 description = {name: self._describe(name, value) for name, value in arguments.items()}
@@ -59,24 +60,24 @@ class Recompiling:
     def compile(self, description: dict[str, Any] | None) -> None:
         if description:
             with self._model.distribute_strategy.scope():
-                keras.Model.compile(self._model, **self._make_arguments(description))
+                self._edition.keras.Model.compile(self._model, **self._make_arguments(description))
 
     def _describe(self, name: str, value: Any) -> dict[str, Any]:
         if name in self._arguments and value is self._arguments[name]:
             return {"as at first": True}
         if key := next((key for key, known in self._known.items() if known is value), None):
             return {"known": key}
-        return {"config": keras.saving.serialize_keras_object(value)}
+        return {"config": self._edition.keras.saving.serialize_keras_object(value)}
 
     def _make_arguments(self, description: dict[str, Any]) -> dict[str, Any]:
         named = [
             each if inspect.isroutine(each) or inspect.isclass(each) else type(each) for each in self._known.values()
         ]
-        custom = {each.__name__: each for each in named if not each.__module__.startswith("keras.")}
+        custom = {each.__name__: each for each in named if not packages.is_keras(each.__module__)}
 
         def make(name: str, how: dict[str, Any]) -> Any:
             if "config" in how:
-                return keras.saving.deserialize_keras_object(how["config"], custom_objects=custom)
+                return self._edition.keras.saving.deserialize_keras_object(how["config"], custom_objects=custom)
             return self._known[how["known"]] if "known" in how else self._arguments[name]
 
         return {name: make(name, how) for name, how in description.items()}
@@ -88,8 +89,8 @@ class Recompiling:
         for callback in self._callbacks:
             slots = Reach(callback, layers, into_code=True).slots
             known |= {f"{type(callback).__name__} {path}": slot.value for path, slot in slots.items()}
-        kinds = (keras.Optimizer, keras.Loss, keras.Metric, type)
-        return {key: each for key, each in known.items() if isinstance(each, kinds) or inspect.isfunction(each)}
+        wanted = (kinds.Optimizer, kinds.Loss, kinds.Metric, type)
+        return {key: each for key, each in known.items() if isinstance(each, wanted) or inspect.isfunction(each)}
 
     def _parts(self) -> dict[str, Any]:
         """Return the layers and their weights, by their places."""

@@ -14,7 +14,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain import packages
 from safetrain._private import models
+from safetrain._private.editions import kinds
 from safetrain.data.digests import checksum, rounded_digest
 from safetrain.resume import steering
 from safetrain.resume.python_state import runs_users_code
@@ -28,13 +30,13 @@ Entries = Iterator[tuple[str, str]]
 _NO_SETTINGS = {"self", "name", "seed", "trainable", "layers", "inputs", "outputs", "verbose", "dtype"}
 _MOST_DEPTH, _MOST_ITEMS = 12, 16
 _CONFIGURED = (
-    keras.Loss,
-    keras.Metric,
-    keras.Optimizer,
-    keras.Initializer,
-    keras.Regularizer,
-    keras.constraints.Constraint,
-    keras.optimizers.schedules.LearningRateSchedule,
+    kinds.Loss,
+    kinds.Metric,
+    kinds.Optimizer,
+    kinds.Initializer,
+    kinds.Regularizer,
+    kinds.Constraint,
+    kinds.Schedule,
 )
 _is_users = Authorship(()).is_users
 
@@ -62,7 +64,7 @@ def of_constructor(value: Any) -> dict[str, Any]:
 
 
 def _is_a_schedule(callback: Any) -> bool:
-    is_users = runs_users_code(callback) and not isinstance(callback, keras.callbacks.LambdaCallback)
+    is_users = runs_users_code(callback) and not isinstance(callback, kinds.callback("LambdaCallback"))
     return is_users and steering.sets_the_rate(callback, Reach(callback, (), into_code=False))
 
 
@@ -76,21 +78,21 @@ def _of_layer(name: str, layer: keras.Layer, seen: set[int]) -> Entries:
     if layer.built and hasattr(layer, "get_vocabulary") and hasattr(layer, "adapt"):
         yield from _of_value(f"{name}'s vocabulary", layer.get_vocabulary(), 0)
     # How Keras divides one of its own layers into others may change from release to release.
-    if isinstance(layer, keras.Model) or not type(layer).__module__.startswith("keras."):
+    if isinstance(layer, kinds.Model) or not packages.is_keras(type(layer).__module__):
         inner = models.direct_sublayers(layer)
     else:
         held = [*of_constructor(layer).values(), *(getattr(layer, each, None) for each in ("forward_layer", "cells"))]
-        inner = [each for each in tf.nest.flatten(held) if isinstance(each, keras.Layer)]
+        inner = [each for each in tf.nest.flatten(held) if isinstance(each, kinds.Layer)]
     for number, each in enumerate(inner, 1):
         yield from _of_layer(f"{name}'s layer {number}", each, seen)
 
 
 def _of_attributes(name: str, value: Any, depth: int) -> Entries:
-    settings = {**of_constructor(value), **(models.loss_settings(value) if isinstance(value, keras.Loss) else {})}
-    if _is_users(type(value)) and not isinstance(value, keras.callbacks.Callback):  # which may hold a time
+    settings = {**of_constructor(value), **(models.loss_settings(value) if isinstance(value, kinds.Loss) else {})}
+    if _is_users(type(value)) and not isinstance(value, kinds.Callback):  # which may hold a time
         settings |= {key: each for key, each in vars(value).items() if isinstance(each, float)}
     for key, each in settings.items():
-        if not isinstance(each, (keras.Layer, keras.KerasTensor)):
+        if not isinstance(each, (kinds.Layer, keras.KerasTensor)):
             yield from _of_value(f"{name}'s {key}", each, depth + 1)
 
 
@@ -103,8 +105,8 @@ def _of_value(name: str, value: Any, depth: int) -> Entries:
         yield name, "a path" if os.sep in value else value
     elif isinstance(value, np.ndarray) or (isinstance(value, tf.Tensor) and checksum(value) is not None):
         yield name, f"an array with checksum {rounded_digest(np.asarray(value))}"
-    elif depth > _MOST_DEPTH or isinstance(value, (keras.Layer, tf.Variable, keras.Variable)):
-        yield name, "a layer" if isinstance(value, keras.Layer) else "a variable"
+    elif depth > _MOST_DEPTH or isinstance(value, (kinds.Layer, tf.Variable, keras.Variable)):
+        yield name, "a layer" if isinstance(value, kinds.Layer) else "a variable"
     elif isinstance(value, (list, tuple)) and len(value) > _MOST_ITEMS:
         yield name, f"{len(value)} items with checksum {checksum([str(each) for each in value if np.isscalar(each)])}"
     elif isinstance(value, (list, tuple, Mapping)):

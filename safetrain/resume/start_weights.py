@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from safetrain._private import models
+from safetrain import packages
+from safetrain._private import editions, models
 from safetrain.state.tracked import Tracked
-from safetrain.state.variables import raw, view
+from safetrain.state.variables import own_name, raw, view
 
 _SAMPLED = 1024
 
@@ -29,21 +30,20 @@ def set_by_the_program(tracked: Tracked, positions: Sequence[int]) -> Any:
     }
     for weight in map(tracked.all_weights.__getitem__, positions):
         if initializer := initializers.get(id(raw(weight))):
-            drawn = keras.ops.convert_to_numpy(initializer(weight.shape, dtype=weight.dtype))
+            drawn = np.asarray(initializer(weight.shape, dtype=weight.dtype))
             if not np.allclose(drawn, view(weight), atol=1e-6):
                 return weight
     return None
 
 
 def _initializer(layer: keras.Layer, weight: keras.Variable) -> Any:
-    """Return a weight's initializer if it draws the same again, as Keras's do unless they have a seed generator."""
-    if weight.name not in ("kernel", "embeddings") or not type(layer).__module__.startswith("keras."):
+    """Return a weight's initializer if it draws the same again."""
+    if own_name(weight) not in ("kernel", "embeddings") or not packages.is_keras(type(layer).__module__):
         return None
     if isinstance(layer, keras.layers.EinsumDense):  # which tells a copy of its initializer the axes
         return None
-    initializer = getattr(layer, f"{weight.name}_initializer", None)
-    is_repeatable = isinstance(getattr(initializer, "seed", None), int)
-    return initializer if is_repeatable and type(initializer).__module__.startswith("keras.") else None
+    initializer = getattr(layer, f"{own_name(weight)}_initializer", None)
+    return editions.of(initializer).repeatable(initializer) if packages.is_keras(type(initializer).__module__) else None
 
 
 def _checksum(array: np.ndarray) -> int:

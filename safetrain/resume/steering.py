@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any
 
-from keras.callbacks import LearningRateScheduler
-
+from safetrain import packages
+from safetrain._private.editions import kinds
 from safetrain.resume.reach import Reach, instructions_in, names_in
 
 _SETS_THE_RATE = {"learning_rate", "lr"}
@@ -23,7 +23,7 @@ _CALLS = set(
 
 def steers(callback: Any, reach: Reach, read_by_the_run: Collection[Any]) -> bool:
     """`read_by_the_run` are the names of the values that the step and the data read."""
-    return isinstance(callback, LearningRateScheduler) or any(
+    return isinstance(callback, kinds.callback("LearningRateScheduler")) or any(
         not _CALLS.isdisjoint(names_in(code))
         or any(name in _STORES or name in read_by_the_run for name in _stored(code))
         for code in _codes(callback, reach)
@@ -32,7 +32,7 @@ def steers(callback: Any, reach: Reach, read_by_the_run: Collection[Any]) -> boo
 
 def sets_the_rate(callback: Any, reach: Reach) -> bool:
     """Tell whether a callback is a schedule by another name."""
-    return isinstance(callback, LearningRateScheduler) or any(
+    return isinstance(callback, kinds.callback("LearningRateScheduler")) or any(
         not _SETS_THE_RATE.isdisjoint(_stored(code))
         or ("assign" in names_in(code) and not _SETS_THE_RATE.isdisjoint(names_in(code)))
         for code in _codes(callback, reach)
@@ -41,7 +41,7 @@ def sets_the_rate(callback: Any, reach: Reach) -> bool:
 
 def _codes(callback: Any, reach: Reach) -> set[CodeType]:
     """Return the code of its hooks, and of the user's functions that they name. Constructors have run already."""
-    classes = [kind for kind in type(callback).__mro__ if not kind.__module__.startswith("keras.")]
+    classes = [kind for kind in type(callback).__mro__ if not packages.is_keras(kind.__module__)]
     methods = [each for kind in classes for each in vars(kind).values()]
     reached = [slot.value for slot in reach.slots.values() if slot.is_entered]
     return {each.__code__ for each in [*methods, *reached] if inspect.isfunction(each) and each.__name__ != "__init__"}

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from safetrain import activity, leaks
+from safetrain import activity, leaks, packages
 from safetrain._private import counters
 from safetrain.errors import SafeTrainError, SafeTrainWarning
 from safetrain.memory import format_size, live_heap, memory_usage, trim
@@ -138,7 +138,7 @@ def _refuse_during_a_run(what: str) -> None:
 def _keras_run() -> str | None:
     """Return the name of Keras's own loop, if that is what called us."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name in _KERAS_RUNS and frame.f_globals.get("__name__", "").startswith("keras."):
+        if frame.f_code.co_name in _KERAS_RUNS and packages.is_keras(frame.f_globals.get("__name__")):
             return frame.f_code.co_name
     return None
 

@@ -6,6 +6,7 @@ functions their source.
 """
 
 import dataclasses
+import importlib
 import io
 import linecache
 import marshal
@@ -18,6 +19,8 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+
+from safetrain import packages
 
 _LARGE_ARRAY = 2**16
 _CHUNK_BYTES = 2**22
@@ -100,7 +103,7 @@ class _Pickler(cloudpickle.Pickler):
             mode = "r" if whole.mode == "r" else "r+"
             file = (whole.filename, mode, whole.offset, whole.nbytes)
             return _reopen_map, (file, type(value), (value.shape, value.dtype, start, value.strides))
-        elif any(str(cls.__module__).startswith("keras.") for cls in type(value).__mro__):
+        elif any(packages.is_keras(cls.__module__) for cls in type(value).__mro__):
             return _reduce_keras_object(value)
         return super().reducer_override(value)
 
@@ -157,20 +160,20 @@ def _reopen_map(file: tuple[str, Any, int, int], cls: type[Array], layout: tuple
 
 
 def _reduce_keras_object(value: Any) -> Any:
-    import keras
+    from safetrain._private import editions
 
-    if isinstance(value, keras.callbacks.History):  # without its model
+    edition = editions.of(value)
+    if isinstance(value, edition.keras.callbacks.History):  # without its model
         return type(value), (), {"history": value.history, "epoch": value.epoch, "params": value.params}
-    if type(value).__reduce__ is not keras.Model.__reduce__:  # models, layers, optimizers and metrics share one
+    if (archived := edition.archived(value)) is None:
         return NotImplemented
-    load, (archive,) = value.__reduce__()
-    return _load_keras_object, (load, np.frombuffer(archive.getbuffer(), "uint8"), _custom_objects(value))
+    load, archive = archived
+    custom = _custom_objects(value, edition.keras)
+    return _load_keras_object, (edition.package, load, np.frombuffer(archive, "uint8"), custom)
 
 
-def _custom_objects(root: object) -> dict[str, object]:
+def _custom_objects(root: object, keras: Any) -> dict[str, object]:
     """Return the user's classes and functions in a Keras object, by the names that its saved form has for them."""
-    import keras
-
     found, seen, pending = {}, set(), [root]
     while pending:
         value = pending.pop()
@@ -182,19 +185,17 @@ def _custom_objects(root: object) -> dict[str, object]:
         configurable = module != "tensorflow" and hasattr(type(value), "get_config")
         if is_function or configurable:
             named = value if is_function else type(value)
-            if (named.__module__ or "").partition(".")[0] not in ("keras", "tensorflow"):
+            if (named.__module__ or "").partition(".")[0] not in (*packages.KERAS, "tensorflow"):
                 found[keras.saving.get_registered_name(named)] = named
         if isinstance(value, dict):
             pending += value.values()
         elif isinstance(value, list | tuple):
             pending += value
-        elif configurable or module == "keras":
+        elif configurable or module in packages.KERAS:
             pending += getattr(value, "__dict__", {}).values()
     return found
 
 
-def _load_keras_object(load: Callable[[io.BytesIO], object], archive: Array, custom_objects: dict[str, Any]) -> object:
-    import keras
-
-    with keras.saving.custom_object_scope(custom_objects):
-        return load(io.BytesIO(archive.data))
+def _load_keras_object(package: str, load: Callable[[Any], object], archive: Array, custom: dict[str, Any]) -> object:
+    with importlib.import_module(package).saving.custom_object_scope(custom):
+        return load(archive.data)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from types import CodeType
 from typing import Any
 
+from safetrain import packages
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -27,7 +29,7 @@ class Authorship:
         return self._judge(code.co_filename, (namespace.get("__name__") or "").split(".")[0])
 
     def _judge(self, path: str, package: str) -> bool:
-        if package in ("safetrain", "keras", "tensorflow") or (not path and package in sys.stdlib_module_names):
+        if package in ("safetrain", *packages.KERAS, "tensorflow") or (not path and package in sys.stdlib_module_names):
             return False
         installed = "-packages" in path or path.startswith((_STANDARD_LIBRARY, "<frozen"))
         return not installed or package in self._packages

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain import arguments
+from safetrain._private import editions
 from safetrain.errors import CheckpointError
 from safetrain.memory import report_progress
 from safetrain.messages import warn
@@ -27,7 +28,10 @@ def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: boo
         "optimized": [tracked.optimized(optimizer) for optimizer in tracked.optimizers.values()],
         "models": contents.record(tracked, groups),
     }
-    return store.write({**state, **own}, {name: _values(group) for name, group in groups.items()}, alone=alone)
+    names = {name: list(map(name_of, group)) for name, group in groups.items()}
+    for number, optimizer in enumerate(tracked.optimizers.values(), 1):
+        names[f"optimizer {number}"] = editions.optimizer(optimizer).names()
+    return store.write({**state, **own}, {name: _values(names[name], groups[name]) for name in groups}, alone=alone)
 
 
 def read_along(tracked: Tracked) -> None:
@@ -71,7 +75,7 @@ def _groups(tracked: Tracked) -> dict[str, list[Any]]:
     return {
         "weights": tracked.all_weights,
         **{
-            f"optimizer {number}": optimizer.variables
+            f"optimizer {number}": variables_of(optimizer)
             for number, optimizer in enumerate(tracked.optimizers.values(), 1)
         },
         "metrics": [variable for metric in tracked.metrics.values() for variable in variables_of(metric)],
@@ -79,8 +83,8 @@ def _groups(tracked: Tracked) -> dict[str, list[Any]]:
     }
 
 
-def _values(variables: list[Any]) -> Iterator[tuple[str, str, np.ndarray]]:
-    return ((name_of(variable), describe(variable), view(variable)) for variable in variables)
+def _values(names: list[str], variables: list[Any]) -> Iterator[tuple[str, str, np.ndarray]]:
+    return ((name, describe(each), view(each)) for name, each in zip(names, variables, strict=True))
 
 
 def _group_mismatch(name: str, saved: Archive, variables: list[Any]) -> str | None:
@@ -118,20 +122,18 @@ class Checkpoint:
     def save(self, step: int) -> Path:
         """Write a checkpoint, from which `restore()` will return `step`. The first call locks the directory."""
         step = arguments.count("step", step.numpy() if hasattr(step, "numpy") else step, least=0)
-        tracked = self._tracked()
         if self._lock is None:
             lock = DirectoryLock.acquire(self._store.directory, shared_here=True)
             if not self._restored:
-                self._own_latest(tracked, needed=False)
+                self._own_latest(needed=False)
             self._lock = lock
-        path = save(self._store, tracked, {"step": step})
+        path = save(self._store, self._tracked(), {"step": step})
         report_progress(f"{self._store.directory}: step {step}")
         return path
 
     def restore(self) -> int:
         """Put the newest checkpoint's state back, and return its step; or return 0 if there is none."""
-        tracked = self._tracked()
-        if (saved := self._own_latest(tracked, needed=True)) is None:
+        if (saved := self._own_latest(needed=True)) is None:
             if series_in(directory := self._store.directory):
                 warn(
                     f"{directory} holds the checkpoints of a `fit` and none of a loop, so nothing is restored. To get "
@@ -139,16 +141,19 @@ class Checkpoint:
                     "directory."
                 )
             return 0
-        load(saved, tracked)
+        load(saved, self._tracked(saved))
         self._restored = True
         return saved.state["step"]
 
-    def _tracked(self) -> Tracked:
-        return Tracked.of({}, self._track, metrics=[], captured=[global_seed_state()])
+    def _tracked(self, saved: Archive | None = None) -> Tracked:
+        track = self._track
+        if saved and saved.format == 1:
+            track = {name: editions.of(item).as_in_format_1(item) for name, item in track.items()}
+        return Tracked.of({}, track, metrics=[], captured=[global_seed_state()])
 
-    def _own_latest(self, tracked: Tracked, *, needed: bool) -> Archive | None:
+    def _own_latest(self, *, needed: bool) -> Archive | None:
         saved = self._store.latest(needed=needed)
-        if saved and (fault := mismatch(saved, tracked)):
+        if saved and (fault := mismatch(saved, self._tracked(saved))):
             raise CheckpointError(
                 f"{saved.path} doesn't fit what is tracked: {fault}. Build each model first, by calling it on a batch; "
                 "if the checkpoint is another run's, use another directory."

@@ -22,15 +22,16 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs, models
+from safetrain._private.editions import kinds
 from safetrain.state.authorship import Authorship
 from safetrain.state.bytecode import Hop, paths_in
 from safetrain.state.reads.lookups import MISSING, PLAIN, same
 from safetrain.state.reads.watches import Place
 
 OWNERS = (
-    keras.Layer,
-    keras.Optimizer,
-    keras.Metric,
+    kinds.Layer,
+    kinds.Optimizer,
+    kinds.Metric,
     keras.Variable,
     keras.random.SeedGenerator,
     tf.Variable,
@@ -140,7 +141,7 @@ class ClosureScan:
     def _visit_owner(self, name: str, owner: Any, depth: int) -> None:
         if not self._is_weak(owner):
             _add(self.owners, name, owner)
-        if isinstance(owner, keras.Layer):
+        if isinstance(owner, kinds.Layer):
             for layer in models.all_layers(owner):
                 if layer is owner or id(layer) not in self._seen:
                     self._seen[id(layer)] = layer
@@ -152,7 +153,7 @@ class ClosureScan:
                     )
                     if self._is_users(type(layer)):
                         self._visit_object(path, layer, depth)
-        elif isinstance(owner, tf.Module) and self._is_users(type(owner)):
+        elif kinds.is_module(owner) and self._is_users(type(owner)):
             self._visit_object(name, owner, depth)
 
     def _visit_object(self, name: str, value: Any, depth: int) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from safetrain._private.editions import kinds
 from safetrain.state.archive import Archive
 from safetrain.state.places import Places, by_name, by_order, given_name
 from safetrain.state.tracked import Tracked
@@ -44,7 +44,7 @@ def record(tracked: Tracked, groups: Mapping[str, Sequence[Any]]) -> list[dict[s
         if id(model) not in records:
             inner |= {f"{name}/{place}": each for place, each in add(name, model).inner.items()}
     for name, model in inner.items():
-        if isinstance(model, (keras.Model, tf.Module)) and id(model) not in records:
+        if isinstance(model, (kinds.Model, tf.Module)) and id(model) not in records:
             add(name, model)
     return list(records.values())
 

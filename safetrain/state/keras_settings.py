@@ -6,10 +6,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain._private.editions import kinds
+
 _LEARNED = (tf.Tensor, tf.saved_model.experimental.TrackableResource, np.ndarray, np.number, float)
 # Keras's own bookkeeping is of these types too, under private names.
 _LEARNED_IF_PUBLIC = (*_LEARNED, list, int)
-_PARTS = (keras.Optimizer, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule)
+_PARTS = (kinds.Optimizer, kinds.Regularizer, kinds.Schedule)
 
 
 def adapted(layer: keras.Layer) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import editions
+from safetrain._private.editions import kinds
+from safetrain._private.editions.habits import SETTING
 from safetrain.errors import CheckpointError
 from safetrain.messages import tell, warn
 from safetrain.state import contents
@@ -19,7 +20,7 @@ from safetrain.state.archive import MALFORMED, Archive
 from safetrain.state.contents import Address, Match, Misfit
 from safetrain.state.places import Places
 from safetrain.state.store import LOOP, files_at, newest_sound
-from safetrain.state.variables import assign, describe, name_of, raw
+from safetrain.state.variables import assign, describe, raw
 
 _RETRIES = 3
 _Slot = tuple[Any, dict[str, Any]]
@@ -40,7 +41,7 @@ def load_weights(model: Any, path: str | os.PathLike[str]) -> Path:
         CheckpointError: If there is no sound checkpoint, or it doesn't fit. The model is then as it was.
     """
     wanted = dict(model) if isinstance(model, Mapping) else {None: model}
-    if not wanted or not all(isinstance(each, (keras.Layer, tf.Module)) for each in wanted.values()):
+    if not wanted or not all(isinstance(each, (kinds.Layer, tf.Module)) for each in wanted.values()):
         raise TypeError(
             f"`model` must be a Keras model or layer, a tf.Module, or a dict of them, but is {model!r:.80}. "
             "The call is load_weights(model, path)."
@@ -74,7 +75,7 @@ def _finish(model: Any, match: Match) -> None:
     """Do what follows from new weights, and say if one wasn't loaded."""
     places, loaded = Places.of(model), {id(raw(variable)) for variable, _ in match}
     for layer in (model, *places.inner.values()):
-        if isinstance(layer, keras.layers.Normalization):  # it computes with copies of its weights
+        if isinstance(layer, kinds.Normalization):  # it computes with copies of its weights
             layer.finalize_state()
     if unsaved := [place for place, variable in places.weights.items() if id(raw(variable)) not in loaded]:
         warn(
@@ -144,25 +145,27 @@ class _Source:
     def slots(self, model: Any, match: Match) -> list[_Slot] | None:
         """Pair a compiled optimizer's variables with those of its like for the same weights; None if there is none."""
         optimizer = getattr(model, "optimizer", None)
-        if not (isinstance(model, keras.Layer) and isinstance(optimizer, keras.Optimizer)):
+        if not (isinstance(model, kinds.Layer) and isinstance(optimizer, kinds.Optimizer)):
             return []
         addresses = {id(raw(variable)): address for variable, address in match}
-        trained = models.optimized_variables(optimizer) if optimizer.built else model.trainable_variables
+        view, weights = editions.optimizer(optimizer), [variable for variable, _ in match]
+        trained = view.optimized(weights) if view.is_built else model.trainable_variables
         own = [addresses.get(id(raw(variable))) for variable in trained]
         groups = [self.saved.variables[group] for group, theirs in self.optimized.items() if theirs == own]
         # Even an unbuilt optimizer has a counter, whose name begins with the optimizer's.
-        kinds = {_role(name_of(variable)) for variable in optimizer.variables}
-        alike = [group for group in groups if kinds <= {_role(each["name"]) for each in group}]
+        alike = [each for each in groups if set(map(_role, view.names())) <= {_role(one["name"]) for one in each}]
         if len(alike) != 1:
             return None
-        if not optimizer.built:
-            with models.strategy_of(optimizer).scope():
-                optimizer.build(trained)
-        roles = [(_role(name_of(variable)), describe(variable)) for variable in optimizer.variables]
-        if roles != [(_role(each["name"]), each["is"]) for each in alike[0]]:
+        if not view.is_built:
+            view.build(trained)
+        named = list(zip(view.names(), view.variables(), strict=True))
+        if [(_role(name), describe(each)) for name, each in named] != [(_role(e["name"]), e["is"]) for e in alike[0]]:
             return None
-        pairs = zip(optimizer.variables, alike[0], strict=True)
-        return [(variable, stored) for variable, stored in pairs if variable.name != "learning_rate"]
+        return [
+            (variable, stored)
+            for (name, variable), stored in zip(named, alike[0], strict=True)
+            if not (name.endswith("/learning_rate") or SETTING in name)
+        ]
 
 
 def _role(name: str) -> tuple[str, str]:
@@ -187,13 +190,16 @@ def _averages(saved: Archive, optimized: Mapping[str, list[Address]]) -> dict[Ad
 
 
 def _best(saved: Archive) -> dict[Address, np.ndarray]:
-    """They come from `get_weights()`: the model's weights, which are first; or with no model, all there are."""
+    """They come from `get_weights()`: the model's weights, in an order that format 1 leaves to be guessed."""
     states = [each.get("attributes", {}) for each in saved.state["callbacks"].values()]
     kept = [state["best_weights"] for state in states if "stopped_epoch" in state and state.get("best_weights")]
     if not kept:
         return {}
     best, stored = kept[-1], list(enumerate(saved.variables["weights"]))
-    if len(best) < len(stored):
+    if (order := saved.state.get("get_weights")) and len(order) == len(best):
+        best = [value for value, position in zip(best, order, strict=True) if position is not None]
+        stored = [stored[position] for position in order if position is not None]
+    elif len(best) < len(stored):
         stored = [(position, each) for position, each in stored if contents.SEED not in each["name"]][: len(best)]
     if [describe(value) for value in best] != [each["is"] for _, each in stored]:
         return {}

@@ -14,12 +14,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain._private import models
-from safetrain.state.variables import distinct, raw
+from safetrain._private import editions
+from safetrain._private.editions import kinds
+from safetrain.state.variables import distinct, own_name, raw
 
 _GENERATORS = (keras.random.SeedGenerator, tf.random.Generator)
 _VARIABLES = (keras.Variable, tf.Variable)
-_HELD = (*_VARIABLES, *_GENERATORS, keras.Layer, tf.Module)
+_HELD = (*_VARIABLES, *_GENERATORS, kinds.Layer, tf.Module)
 _PLAIN = {type(None), bool, int, float, str}
 _MOST_LEVELS = 8
 
@@ -38,7 +39,7 @@ class Places:
     def of(cls, model: Any) -> "Places":
         seen = {id(model)}
         places = _walk(model, seen)
-        if isinstance(model, tf.Module):  # it also looks inside composite tensors and the like
+        if kinds.is_module(model):  # it also looks inside composite tensors and the like
             with contextlib.suppress(ValueError):  # an attribute that it can't flatten
                 places.weights |= {f"other {n}": each for n, each in enumerate(distinct(model.variables, seen), 1)}
         return places
@@ -51,7 +52,7 @@ class Places:
 
 def given_name(item: Any) -> str | None:
     """Return the name that the user gave to a model, a layer or a variable, or None if it was generated."""
-    name = getattr(item, "name", None)
+    name = own_name(item) if isinstance(item, _VARIABLES) else getattr(item, "name", None)
     generated = ("functional", *(kind.__name__.replace("_", "").lower() for kind in type(item).__mro__))
     return name if isinstance(name, str) and re.sub(r"_\d+$|_", "", name).lower() not in generated else None
 
@@ -94,17 +95,18 @@ def _walk(owner: Any, seen: set[int]) -> Places:
 
 def _held_by(owner: Any) -> list[tuple[str | None, Any, bool]]:
     """Return what an owner holds itself: the label of each if it has one, the thing, and whether it is a weight."""
-    attributes = sorted(each for each in models.own_attributes(owner).items() if type(each[1]) not in _PLAIN)
+    edition = editions.of(owner)
+    attributes = sorted(each for each in edition.own_attributes(owner).items() if type(each[1]) not in _PLAIN)
     found = [(name, key, item) for name, value in attributes for key, item in _leaves(value, _MOST_LEVELS)]
-    if not isinstance(owner, keras.Layer):
+    if not isinstance(owner, kinds.Layer):
         return [(name + key, item, not isinstance(item, _GENERATORS)) for name, key, item in found]
 
     # Keras's own records are private lists. A Functional or a Sequential has its layers in order instead.
     labels = {id(item): name.lstrip("_") + key for name, key, item in found if not (key and name.startswith("_"))}
-    is_in_order = isinstance(owner, (keras.Sequential, keras.Function))
-    weights, layers = models.own_weights_and_layers(owner)
+    is_in_order = edition.lists_its_layers(owner)
+    weights, layers = [each for group in edition.own_weights(owner) for each in group], edition.own_layers(owner)
     known = {id(each) for weight in weights for each in (weight, raw(weight))}
-    untracked = [item for _, _, item in found if not isinstance(item, keras.Layer) and id(item) not in known]
+    untracked = [item for _, _, item in found if not isinstance(item, kinds.Layer) and id(item) not in known]
     held: list[tuple[str | None, Any, bool]] = [
         *((given_name(weight) or labels.get(id(weight)), weight, True) for weight in weights),
         *((None if is_in_order else labels.get(id(layer)), layer, True) for layer in layers),
@@ -119,5 +121,5 @@ def _leaves(value: Any, levels: int) -> Iterator[tuple[str, Any]]:
             if type(item) not in _PLAIN:
                 label = key if type(key) in _PLAIN else number
                 yield from ((f"[{label}]{rest}", leaf) for rest, leaf in _leaves(item, levels - 1))
-    elif isinstance(value, _HELD) and not isinstance(value, (keras.Optimizer, keras.Metric)):
+    elif isinstance(value, _HELD) and not isinstance(value, (kinds.Optimizer, kinds.Metric)):
         yield "", value

@@ -7,10 +7,11 @@ from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import numpy as np
 
-from safetrain._private import models
+from safetrain._private import editions
+from safetrain._private.editions import OptimizerView, kinds
+from safetrain._private.editions.habits import SETTING
 from safetrain.state.tracked import Tracked, get_state, set_state
 from safetrain.state.variables import assign, describe, remember, variables_of, view
 
@@ -45,7 +46,9 @@ class Snapshots:
         self.in_use = True
         optimizers = [
             {
-                "values": dict(zip(_keys(optimizer), _copies(optimizer.variables), strict=True)),
+                "values": dict(
+                    zip(_keys(editions.optimizer(optimizer)), _copies(variables_of(optimizer)), strict=True)
+                ),
                 "of": state.optimized(optimizer),
             }
             for optimizer in state.optimizers.values()
@@ -75,7 +78,7 @@ class Snapshots:
         pairs = []
         for optimizer, saved in zip(state.optimizers.values(), snapshot.optimizers, strict=True):
             state.build(optimizer, saved["of"])
-            pairs += _optimizer_values(optimizer, saved)
+            pairs += _optimizer_values(editions.optimizer(optimizer), saved, state.all_weights)
         for position, variable in enumerate(state.captured):
             if position < len(snapshot.captured):
                 pairs.append((variable, snapshot.captured[position]))
@@ -114,36 +117,38 @@ def _copies(variables: Sequence[Any]) -> list[np.ndarray]:
     return [view(variable).copy() for variable in variables]
 
 
-def _keys(optimizer: keras.Optimizer) -> list[str]:
+def _keys(optimizer: OptimizerView) -> list[str]:
     """Name an optimizer's variables so that those made before it is built keep their names after."""
     counts: collections.Counter[str] = collections.Counter()
     keys = []
-    for variable in optimizer.variables:
-        name = variable.name if variable.name in ("iteration", "learning_rate") else "slot"
+    for path in optimizer.names():
+        name = path.rpartition("/")[2]
+        name = name if name in ("iteration", "learning_rate") or name.startswith(SETTING) else "slot"
         counts[name] += 1
         keys.append(f"{name} {counts[name]}")
     return keys
 
 
-def _optimizer_values(optimizer: keras.Optimizer, saved: dict[str, Any]) -> list[tuple[Any, np.ndarray]]:
-    values = saved["values"]
-    if optimizer.built and saved["of"] is None:  # not every slot starts at zero, so ask a twin
-        with models.strategy_of(optimizer).scope():
-            twin = models.unbuilt_twin(optimizer)
-            twin.build(models.optimized_variables(optimizer))
-        initial = dict(zip(_keys(twin), map(view, twin.variables), strict=True))
+def _optimizer_values(
+    optimizer: OptimizerView, saved: dict[str, Any], weights: Sequence[Any]
+) -> list[tuple[Any, np.ndarray]]:
+    values, keys = saved["values"], _keys(optimizer)
+    if optimizer.is_built and saved["of"] is None:  # not every slot starts at zero, so ask a twin
+        twin = optimizer.unbuilt_twin()
+        twin.build(optimizer.optimized(weights))
+        initial = dict(zip(_keys(twin), map(view, twin.variables()), strict=True))
         values = {**{key: initial[key] for key in initial if key.startswith("slot")}, **values}
-    if set(values) != set(_keys(optimizer)):
+    if set(values) != set(keys):
         raise ValueError(
-            f"The snapshot's optimizer has {len(values)} variables, and this {type(optimizer).__name__} has "
-            f"{len(optimizer.variables)}. Compile the model as it was when the snapshot was taken."
+            f"The snapshot's optimizer has {len(values)} variables, and this {type(optimizer.optimizer).__name__} has "
+            f"{len(keys)}. Compile the model as it was when the snapshot was taken."
         )
-    return [(variable, values[key]) for key, variable in zip(_keys(optimizer), optimizer.variables, strict=True)]
+    return [(variable, values[key]) for key, variable in zip(keys, optimizer.variables(), strict=True)]
 
 
 def _require_built(state: Tracked, action: str) -> None:
     for name, layer in state.layers.items():
-        if not layer.built and (name == "model" or isinstance(layer, keras.Model) or not state.weights):
+        if not layer.built and (name == "model" or isinstance(layer, kinds.Model) or not state.weights):
             raise ValueError(
                 f"`{name}` isn't built, so it has no weights to {action} yet. "
                 f"Call it once on a batch first, as in {name}(x[:1]), or start it with a keras.Input."

@@ -7,18 +7,15 @@ import keras
 import tensorflow as tf
 
 from safetrain import arguments
+from safetrain._private import editions
 from safetrain.state.variables import raw
 
 _unconverted = tf.autograph.experimental.do_not_convert
+_Base: Any = object
 
 
-@keras.saving.register_keras_serializable(package="safetrain")
-class StateBuffer(keras.Layer):
-    """A layer that holds the last `length` values of shape `shape`, zeros at first. No gradient flows through it.
-
-    It is updated in place, so it works inside `tf.range` loops and under XLA, and it is saved with its model.
-    Calling the layer pushes a value and returns `read()`.
-    """
+class _Buffer(_Base):
+    """What a StateBuffer is, on top of the layers of either edition of Keras."""
 
     def __init__(self, shape: int | Sequence[int], *, length: int, dtype: Any = "float32", **kwargs: Any) -> None:
         super().__init__(dtype=tf.as_dtype(dtype).name, **{**kwargs, "autocast": False})
@@ -31,7 +28,6 @@ class StateBuffer(keras.Layer):
             initializer="zeros",
             dtype=self.dtype,
             trainable=False,
-            autocast=False,
         )
         self.built = True
 
@@ -67,3 +63,33 @@ class StateBuffer(keras.Layer):
     def get_config(self) -> dict[str, Any]:
         own = {"shape": self.value_shape, "length": self.length, "dtype": self.dtype}
         return {"name": self.name, "trainable": self.trainable, **own}
+
+
+@keras.saving.register_keras_serializable(package="safetrain")
+class StateBuffer(_Buffer, keras.Layer):
+    """A layer that holds the last `length` values of shape `shape`, zeros at first. No gradient flows through it.
+
+    It is updated in place, so it works inside `tf.range` loops and under XLA, and it is saved with its model.
+    Calling the layer pushes a value and returns `read()`. One that is made inside a `tf_keras` layer, or called on
+    its symbolic input, is a layer of that Keras.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        edition = editions.at_work()
+        if cls is StateBuffer and edition is not editions.of(cls):
+            return _made_for(edition)(*args, **kwargs)
+        return super().__new__(cls, *args, **kwargs)
+
+    @_unconverted
+    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if (edition := editions.of(value)) is editions.of(self):
+            return super().__call__(value, *args, **kwargs)
+        if "twin" not in vars(self):  # from now on, the two share one variable
+            twin = _made_for(edition)(**self.get_config())
+            twin.values.assign(self.read())
+            self.__dict__.update(twin=twin, values=twin.values)
+        return self.twin(value, *args, **kwargs)
+
+
+def _made_for(edition: editions.Edition) -> Any:
+    return edition.derive(_Buffer, "layers.Layer", "StateBuffer")

@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import editions
+from safetrain._private.editions import kinds
 from safetrain.data import nests
 from safetrain.state.closures import GENERATORS, OWNERS, ClosureScan
 from safetrain.state.variables import distinct, raw, variables_of
@@ -62,20 +63,20 @@ class Tracked:
             {**roots, **{name: item for name, item in track.items() if isinstance(item, OWNERS)}}
         ).owners
         for name, owner in list(owners.items()):
-            if isinstance(owner, tf.Module) or any(owner is item for item in track.values()):
+            if kinds.is_module(owner) or any(owner is item for item in track.values()):
                 owners.update(_held_by(name, owner, {id(known) for known in owners.values()}))
-        state.layers = {name: owner for name, owner in owners.items() if isinstance(owner, keras.Layer)}
-        state.modules = _once(owners, tf.Module)
+        state.layers = {name: owner for name, owner in owners.items() if isinstance(owner, kinds.Layer)}
+        state.modules = _once({name: owner for name, owner in owners.items() if kinds.is_module(owner)}, tf.Module)
         compiled = {f"{name}.optimizer": getattr(layer, "optimizer", None) for name, layer in state.layers.items()}
-        state.optimizers = _once({**compiled, **owners}, keras.Optimizer)
+        state.optimizers = _once({**compiled, **owners}, kinds.Optimizer)
         kept = [metric for layer in state.layers.values() for metric in layer.metrics] if metrics is None else metrics
-        state.metrics = _once({**track, **{f"metrics[{i}]": metric for i, metric in enumerate(kept)}}, keras.Metric)
+        state.metrics = _once({**track, **{f"metrics[{i}]": metric for i, metric in enumerate(kept)}}, kinds.Metric)
 
         seen: set[int] = set()
         apart = (*state.optimizers.values(), *state.metrics.values(), *scratch)
         distinct((variable for owner in apart for variable in variables_of(owner)), seen)
         for name, owner in {**state.layers, **owners}.items():
-            if not isinstance(owner, (keras.Optimizer, keras.Metric)) and (own := distinct(variables_of(owner), seen)):
+            if not isinstance(owner, (kinds.Optimizer, kinds.Metric)) and (own := distinct(variables_of(owner), seen)):
                 state.weights[name] = own
         state.captured = distinct(captured, seen)
         return state
@@ -86,18 +87,19 @@ class Tracked:
 
     def optimized(self, optimizer: keras.Optimizer) -> list[int | None] | None:
         """Return where an optimizer's variables are in `all_weights`, or None if it isn't built."""
-        if not optimizer.built:
-            return None
+        view = editions.optimizer(optimizer)
+        return self.positions(view.optimized(self.all_weights)) if view.is_built else None
+
+    def positions(self, variables: Iterable[Any]) -> list[int | None]:
         positions = {id(raw(variable)): position for position, variable in enumerate(self.all_weights)}
-        return [positions.get(id(raw(variable))) for variable in models.optimized_variables(optimizer)]
+        return [positions.get(id(raw(variable))) for variable in variables]
 
     def build(self, optimizer: keras.Optimizer, positions: Sequence[int | None] | None) -> None:
         """Build an optimizer as `optimized` described it, so that its state has somewhere to go."""
         weights = self.all_weights
         known = [position for position in positions or () if position is not None and position < len(weights)]
-        if not optimizer.built and known and known == list(positions or ()):
-            with models.strategy_of(optimizer).scope():
-                optimizer.build([weights[position] for position in known])
+        if known and known == list(positions or ()) and not (view := editions.optimizer(optimizer)).is_built:
+            view.build([weights[position] for position in known])
 
 
 def get_state(item: Any) -> Any:
@@ -117,13 +119,13 @@ def set_state(item: Any, state: Any) -> None:
 
 def _held_by(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """Yield the models and optimizers among an owner's attributes, which its own `variables` may leave out."""
-    if not isinstance(owner, (keras.Layer, tf.Module)):
+    if not isinstance(owner, (kinds.Layer, tf.Module)):
         return
-    for attribute, value in models.own_attributes(owner).items():
+    for attribute, value in editions.of(owner).own_attributes(owner).items():
         for number, item in enumerate(nests.flatten(value)[0]):
-            if isinstance(item, (keras.Layer, keras.Optimizer, tf.Module)) and id(item) not in seen:
+            if (isinstance(item, (kinds.Layer, kinds.Optimizer)) or kinds.is_module(item)) and id(item) not in seen:
                 seen.add(id(item))
-                if isinstance(owner, tf.Module) or not isinstance(item, keras.Layer):  # a layer lists its sublayers
+                if kinds.is_module(owner) or not isinstance(item, kinds.Layer):  # a layer lists its sublayers
                     yield f"{name}.{attribute}[{number}]", item
                 yield from _held_by(f"{name}.{attribute}[{number}]", item, seen)
 

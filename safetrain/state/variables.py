@@ -8,14 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import graphs, models
+from safetrain._private import editions, graphs, models
+from safetrain._private.editions import kinds
 
 _SMALL_OWNERS = (keras.Variable, tf.Variable, keras.random.SeedGenerator, tf.random.Generator)
 
 
 def raw(variable: Any) -> tf.Variable:
     """Return the TensorFlow variable behind a Keras one."""
-    return models.backend_variable(variable) if isinstance(variable, keras.Variable) else variable
+    return editions.of(variable).backend_variable(variable)
 
 
 def variables_of(owner: Any) -> list[Any]:
@@ -23,15 +24,18 @@ def variables_of(owner: Any) -> list[Any]:
         return [owner]
     if isinstance(owner, (keras.random.SeedGenerator, tf.random.Generator)):
         return [owner.state]
-    if isinstance(owner, tf.Module) and not isinstance(owner, keras.Layer):
+    if kinds.is_module(owner):
         return _of_module(owner)
-    if not isinstance(owner, keras.Layer):
+    if isinstance(owner, kinds.Optimizer):
+        return editions.optimizer(owner).variables()
+    if not isinstance(owner, kinds.Layer):
         return list(owner.variables)
     # `variables` misses a stateful RNN's state and plain tf.Variable attributes.
-    attributes = [value for layer in models.all_layers(owner) for value in vars(layer).values()]
+    edition = editions.of(owner)
+    attributes = [value for layer in models.all_layers(owner) for value in edition.own_attributes(layer).values()]
     items = [item for value in attributes for item in (value if isinstance(value, (list, tuple)) else [value])]
     missed = [variable for item in items if isinstance(item, _SMALL_OWNERS) for variable in variables_of(item)]
-    return distinct([*owner.variables, *missed], set())
+    return distinct([*edition.variables(owner), *missed], set())
 
 
 def _of_module(module: tf.Module) -> list[Any]:
@@ -54,6 +58,11 @@ def distinct(variables: Iterable[Any], seen: set[int]) -> list[Any]:
 
 def name_of(variable: Any) -> str:
     return getattr(variable, "path", variable.name)
+
+
+def own_name(variable: Any) -> str:
+    """Return "kernel" for "dense/kernel:0"."""
+    return variable.name.rpartition("/")[2].removesuffix(":0")
 
 
 def describe(variable: Any) -> str:

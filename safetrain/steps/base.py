@@ -1,6 +1,7 @@
 """What the loop needs of a step, whether a Keras model's or a function of the user's."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import keras
 import tensorflow as tf
 
 from safetrain import metal
+from safetrain._private import editions
+from safetrain._private.draws import Draws
+from safetrain._private.editions.habits import Habits
 from safetrain.data import nests
 from safetrain.data.layout import Layout
 from safetrain.data.rules import BatchRules
@@ -40,13 +44,14 @@ class Step(abc.ABC):
     def __init__(self, name: str, options: Options, replicas: Replicas | None) -> None:
         self.name, self.options, self.replicas = name, options, replicas
         self.workers = replicas.workers if replicas else Workers()
-        self._reads = Reads()
+        self._reads, self._draws = Reads(), Draws()
         self.rewrites = self._possible_rewrites(may_compile=options.resumable or islands.has_room())
 
     def __call__(self, batch: Any) -> Any:
         """Run the step on one batch, eagerly or in a trace."""
         if self.replicas is None:
-            return self.body(batch)
+            with contextlib.nullcontext() if tf.executing_eagerly() else self.edition.tracing(self._draws):
+                return self.body(batch)
         if self.name == "predict_step":
             return self.replicas.outputs(self.body, batch)
         return self.replicas.logs(self.body, batch, self.metrics)
@@ -54,12 +59,25 @@ class Step(abc.ABC):
     @property
     def batch_rules(self) -> BatchRules:
         sharing = self.replicas.sharing if self.replicas else None
-        return BatchRules(self.is_function, self.options.buckets, sharing, self.steps_per_execution)
+        return BatchRules(self.is_function, self.options.buckets, sharing, self.steps_per_execution, self.habits)
 
     @property
     def model(self) -> Any:
         """The Keras model whose own step this is, or None."""
         return None
+
+    @property
+    def edition(self) -> editions.Edition:
+        return editions.among(self.parts())
+
+    @property
+    def habits(self) -> Habits:
+        """How data and logs are treated. A step function has the same whichever Keras it uses."""
+        return editions.of(self.model).habits
+
+    @abc.abstractmethod
+    def parts(self) -> Sequence[Any]:
+        """Return the Keras objects that it works with, the model first."""
 
     @abc.abstractmethod
     def body(self, batch: Any) -> Any:
@@ -86,6 +104,17 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def finalize(self) -> None:
         """End a fit: have each optimizer that averages the weights write its averages to them."""
+
+    def as_compiled(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the scope of a call that trains."""
+        return editions.of(self.model).as_compiled(self.model)
+
+    def restart_count(self) -> None:  # noqa: B027
+        """Called before the first hook of a `fit` or an `evaluate`."""
+
+    def plain(self, logs: Any) -> Logs:
+        """Return logs as callbacks get them."""
+        return as_floats(logs, sort=self.habits.sorts_logs)
 
     def begin_anew(self) -> None:  # noqa: B027
         """Called when another trainer takes this step over."""
@@ -139,12 +168,12 @@ class Step(abc.ABC):
         return (Jit.ON, "jit=True") if self.options.jit is True else (Jit.AUTO, "")
 
 
-def as_floats(logs: Any) -> Logs:
-    """Return logs as callbacks get them: flat, sorted, and as Python floats where they can be."""
+def as_floats(logs: Any, *, sort: bool = True) -> Logs:
+    """Return logs flat, and as Python floats where they can be."""
     flat: Logs = {}
-    for name, value in sorted((logs or {}).items()):
+    for name, value in (sorted if sort else list)((logs or {}).items()):
         if isinstance(value, dict):
-            flat.update(as_floats(value))
+            flat.update(as_floats(value, sort=sort))
             continue
         value = value.numpy() if hasattr(value, "numpy") else value
         try:

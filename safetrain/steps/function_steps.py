@@ -8,12 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain._private import graphs, models
+from safetrain._private import editions, graphs
+from safetrain._private.editions import kinds
 from safetrain.data import nests
 from safetrain.data.layout import Layout
 from safetrain.distribute.replicas import Replicas
 from safetrain.state.closures import ClosureScan
-from safetrain.state.variables import raw, variables_of
+from safetrain.state.variables import raw, variables_of, view
 from safetrain.steps.base import Logs, Step
 from safetrain.steps.function_logs import FunctionLogs
 from safetrain.tracing.freezing import explained, trace_twice
@@ -53,6 +54,17 @@ class FunctionStep(Step):
         self._generation = 0
         self._checked = False
 
+    def parts(self) -> Sequence[Any]:
+        owners = (self._scan or self.scan()).owners.values()
+        ranks = kinds.Optimizer, kinds.Layer, kinds.Metric
+        return [self._roots.get("model"), *(owner for kind in ranks for owner in owners if isinstance(owner, kind))]
+
+    def check_ready(self, method: str) -> None:
+        if not self._checked:
+            parts = self.parts()
+            layers = [part for part in parts if isinstance(part, kinds.Layer)]
+            editions.require_match([part for part in parts if isinstance(part, kinds.Optimizer)], layers)
+
     def body(self, batch: Any) -> Logs:
         values = batch if type(batch) is tuple else self._spread(batch)
         self._check_arguments(len(values))
@@ -83,12 +95,14 @@ class FunctionStep(Step):
             trace = trace_twice(self.name, _WAY_OUT, make, self.scan)
         self._checked, self._scan = True, self.scan()
         self._reads.keep(self._scan)
+        self._draws.settle()
         return trace
 
     def scan(self) -> ClosureScan:
         return ClosureScan(self._roots)
 
     def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
+        self._draws.follow_global_seed()
         watch = self._reads.change(thorough=thorough)
         if watch or self._scan is None or self._scan.changed():
             earlier, self._scan, self._reads, self._checked = self._scan, self.scan(), Reads(), False
@@ -104,9 +118,10 @@ class FunctionStep(Step):
         return self._optimizers
 
     def finalize(self) -> None:
-        for optimizer in self._optimizers:
-            if optimizer.built:
-                optimizer.finalize_variable_values(models.optimized_variables(optimizer))
+        for optimizer in map(editions.optimizer, self._optimizers):
+            if optimizer.is_built:
+                weights = [each for owner in self.scan().owners.values() for each in variables_of(owner)]
+                optimizer.finalize(optimizer.optimized(weights))
 
     def in_order(self, logs: Logs) -> Any:
         values = [logs[name] for name in sorted(logs, key=lambda name: (name != "loss", name))]
@@ -157,15 +172,15 @@ class FunctionStep(Step):
         """Find the step's own metrics and optimizers: those that its trace has captured, or else that it names."""
         named = list(ClosureScan({self.name: self.function}).owners.values())
         found = [*named, *self.scan().owners.values()]
-        layers = [owner for owner in found if isinstance(owner, keras.Layer)]
+        layers = [owner for owner in found if isinstance(owner, kinds.Layer)]
         found += [part for layer in layers for part in (*layer.metrics, getattr(layer, "optimizer", None))]
 
         def is_own(part: Any) -> bool:
             if captured is not None:
                 return any(graphs.is_among(raw(variable), captured) for variable in variables_of(part))
-            is_updated = isinstance(part, keras.Metric) and any(keras.ops.any(each != 0) for each in variables_of(part))
+            is_updated = isinstance(part, kinds.Metric) and any(view(each).any() for each in variables_of(part))
             return is_updated or any(part is owner for owner in named)
 
-        parts = {id(part): part for part in found if isinstance(part, (keras.Metric, keras.Optimizer)) and is_own(part)}
-        self._logs.updated = [part for part in parts.values() if isinstance(part, keras.Metric)]
-        self._optimizers = [part for part in parts.values() if isinstance(part, keras.Optimizer)]
+        parts = {id(part): part for part in found if isinstance(part, (kinds.Metric, kinds.Optimizer)) and is_own(part)}
+        self._logs.updated = [part for part in parts.values() if isinstance(part, kinds.Metric)]
+        self._optimizers = [part for part in parts.values() if isinstance(part, kinds.Optimizer)]

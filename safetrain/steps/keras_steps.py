@@ -7,7 +7,10 @@ from typing import Any
 
 import keras
 
-from safetrain._private import graphs, keras_methods, models
+from safetrain import packages
+from safetrain._private import editions, graphs, keras_methods, models
+from safetrain._private.draws import Draws
+from safetrain._private.editions import kinds
 from safetrain.data.layout import Layout
 from safetrain.distribute.replicas import Replicas
 from safetrain.messages import warn
@@ -22,7 +25,7 @@ from safetrain.tracing.trace import Trace
 from safetrain.tracing.watching import Reads
 
 _SET_BY_CALLS = {"history", "stop_training", "stop_evaluating", "stop_predicting"}
-_SET_BY_CALLS |= {"train_function", "test_function", "predict_function"}
+_SET_BY_CALLS |= {"train_function", "test_function", "predict_function", "train_tf_function"}
 
 
 class KerasStep(Step):
@@ -30,7 +33,8 @@ class KerasStep(Step):
 
     def __init__(self, model: keras.Model, name: str, options: Options, replicas: Replicas | None) -> None:
         super().__init__(name, options, replicas)
-        self._model = model
+        self._model, self._edition = model, editions.of(model)
+        self._counter = self._edition.step_counter(model, name)
         self._slot = name.replace("_step", "_function")
         self._function: Any = None
         self._layer_state: Any = None
@@ -42,11 +46,21 @@ class KerasStep(Step):
     def model(self) -> keras.Model:
         return self._model
 
+    def parts(self) -> Sequence[Any]:
+        return [self._model]
+
     def body(self, batch: Any) -> Any:
         if self.name != "predict_step":
             self._require_targets(batch)
         with self._reads.listening():
-            return getattr(self._model, self.name)(batch)
+            outputs = getattr(self._model, self.name)(batch)
+        if self._counter is not None:
+            self._counter.assign_add(1, read_value=False)
+        return outputs
+
+    def restart_count(self) -> None:
+        if self._counter is not None:
+            self._counter.assign(0)
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         roots = {"model": self._model, "step": getattr(self._model, self.name)}
@@ -69,10 +83,11 @@ class KerasStep(Step):
             # As tf.function does, leave out whatever ran only to build the model.
             if self.replicas and self.replicas.variables_made != made:
                 trace = Trace(self, layout, jit, resumable=self.options.resumable, rewrites=self.rewrites)
+            self._draws.settle()
             return trace
 
     def check_ready(self, method: str) -> None:
-        if self.name != "predict_step" and not self._model.compiled:
+        if self.name != "predict_step" and not self._edition.is_compiled(self._model):
             raise ValueError(
                 f"You must call `compile()` before {method}: the model has no optimizer or loss yet. "
                 'Use model.compile("adam", loss), or pass a `train_step` to SafeTrainer.'
@@ -80,10 +95,13 @@ class KerasStep(Step):
 
     def finalize(self) -> None:
         for optimizer in self.optimizers():
-            optimizer.finalize_variable_values(self._model.trainable_weights)
+            editions.optimizer(optimizer).finalize(self._model.trainable_weights)
 
     def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
         model, function = self._model, self._keras_function()
+        if function is not self._function:  # the random streams of Keras's own would last as long as its function
+            self._draws = getattr(function, "__dict__", {}).setdefault("_safetrain_draws", Draws())
+        self._draws.follow_global_seed()
         # Keras ignores what a callback does to a layer, unless it also asks for a new function.
         if not mid_run or function is not self._function:
             layers = models.all_layers(model)
@@ -94,7 +112,7 @@ class KerasStep(Step):
         if self._is_in_doubt and self._has_changed():
             self._as_traced, self._reads, self._generation = None, Reads(), self._generation + 1
         self._is_in_doubt = False
-        compiled = models.compilation(model), getattr(model, "optimizer", None)
+        compiled = self._edition.compilation(model), getattr(model, "optimizer", None)
         return function, compiled, self._layer_state, vars(model).get(self.name), self._generation
 
     def _has_changed(self) -> bool:
@@ -117,7 +135,7 @@ class KerasStep(Step):
         if getattr(self._model, self._slot) is None:
             getattr(self._model, f"make_{self._slot}")()
         function = getattr(self._model, self._slot)
-        if function is not self._function and not str(getattr(function, "__module__", "")).startswith("keras."):
+        if function is not self._function and not packages.is_keras(getattr(function, "__module__", "")):
             warn(
                 f"`model.{self._slot}` isn't Keras's own, and SafeTrainer doesn't call it: it runs `{self.name}` "
                 f"directly. Move that code into `{self.name}` or a callback, or use the model's own methods."
@@ -132,14 +150,14 @@ class KerasStep(Step):
 
     def optimizers(self) -> Sequence[keras.Optimizer]:
         optimizer = getattr(self._model, "optimizer", None)
-        return [optimizer] if isinstance(optimizer, keras.Optimizer) else []
+        return [optimizer] if isinstance(optimizer, kinds.Optimizer) else []
 
     def final_logs(self, latest: Logs) -> Logs:
         results = self._model.get_metrics_result()
         return results if set(results) == set(latest) else latest
 
     def in_order(self, logs: Logs) -> Any:
-        return models.logs_in_order(self._model, logs)
+        return self._edition.logs_in_order(self._model, logs)
 
     @property
     def logs_a_running_loss(self) -> bool:
@@ -147,7 +165,8 @@ class KerasStep(Step):
 
     @property
     def steps_per_execution(self) -> int:
-        return int(self._model.steps_per_execution)
+        steps = self._model.steps_per_execution
+        return 1 if steps is None else int(steps)
 
     def eager_reason(self) -> str | None:
         return "the model was compiled with run_eagerly=True" if self._model.run_eagerly else super().eager_reason()
@@ -160,7 +179,9 @@ class KerasStep(Step):
             return Jit.LIKE_KERAS, "the model has jit_compile=True"
         if (function := traced_method(self._model, self.name)) and graphs.asks_for_xla(function):
             return Jit.LIKE_KERAS, f"the model's {self.name} has jit_compile=True"
-        if refusing := [layer.name for layer in models.all_layers(self._model) if not layer.supports_jit]:
+        if refusing := [
+            layer.name for layer in models.all_layers(self._model) if not getattr(layer, "supports_jit", True)
+        ]:
             return Jit.OFF, f"the layer {refusing[0]} doesn't support XLA"
         # With a GPU, Keras turns jit_compile on unless it was told not to.
         if jit is Jit.AUTO and has_gpu():
@@ -170,7 +191,7 @@ class KerasStep(Step):
     def _require_targets(self, batch: Any) -> None:
         model = self._model
         is_stock = all(keras_methods.is_stock(model, name) for name in (self.name, "compute_loss"))
-        if is_stock and model.loss is not None and keras.utils.unpack_x_y_sample_weight(batch)[1] is None:
+        if is_stock and model.loss and keras.utils.unpack_x_y_sample_weight(batch)[1] is None:
             raise ValueError(
                 "There are no targets, and the model's compiled loss needs them. Pass `y` beside `x`, or have the data "
                 "set yield (x, y). For an autoencoder, pass the inputs twice."

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from safetrain._private import graphs
+from safetrain._private import editions, graphs
 
 _MOST_ATTEMPTS = 25
 
@@ -34,7 +33,7 @@ class Numbers:
 
     def attempts(self, numbers: dict[Any, Any], places: list[Any]) -> Iterator[dict[Any, tf.DType | None]]:
         """Yield ways to pass these places, those with the most tensors first, and last of all none."""
-        floats = list(dict.fromkeys([tf.as_dtype(keras.config.floatx()), tf.float64]))
+        floats = list(dict.fromkeys([tf.as_dtype(editions.floatx()), tf.float64]))
         ladders = [
             [dtype for dtype in (tf.int64, tf.int32, *floats, None) if _fits(numbers[place], dtype)] for place in places
         ]

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import editions
+from safetrain._private.editions import kinds
 from safetrain.distribute.replicas import Replicas, find_strategy
 from safetrain.memory import MemoryGuard
 from safetrain.state.closures import ClosureScan
@@ -21,7 +21,7 @@ from safetrain.tracing.planner import Decision
 from safetrain.tracing.plans import Plan
 from safetrain.tracing.trace import collect_dropped_traces
 
-_KERAS_2 = ("tf_keras", "tensorflow.python.keras", "keras.engine", "keras.src.engine")
+_RETIRED = ("tensorflow.python.keras", "keras.engine", "keras.src.engine")
 
 
 class Runners:
@@ -115,9 +115,11 @@ class Runners:
 
     def _place(self) -> None:
         """Put the steps under the strategy of their variables. Finding that takes too long to do for every batch."""
-        key = tf.distribute.get_strategy(), models.compilation(self.model)
+        key = tf.distribute.get_strategy(), editions.of(self.model).compilation(self.model)
         if key != self._placed_for:
             strategy = find_strategy(self.model, self.tracked(), self._scope)
+            for runner in filter(None, (self._train, self._test, self._predict)):
+                runner.step.edition.check(strategy)
             if strategy is not self._strategy:
                 self._make_runners(strategy)
             self._placed_for = key
@@ -132,7 +134,7 @@ class Runners:
         }
 
         def keras_step(name: str) -> Step | None:
-            has_it = hasattr(model, name) and isinstance(model, keras.Layer)
+            has_it = hasattr(model, name) and isinstance(model, kinds.Layer)
             return KerasStep(model, name, options, replicas) if has_it else None
 
         train = own.get("train_step") or keras_step("train_step")
@@ -148,20 +150,21 @@ class Runners:
 
 
 def _check_model(model: Any, *, has_function: bool) -> None:
-    if (backend := keras.backend.backend()) != "tensorflow":
+    if not tf.compat.v1.executing_eagerly_outside_functions():
         raise ValueError(
-            f"safetrain needs Keras's TensorFlow back end, but Keras is running on {backend}. "
-            "Set KERAS_BACKEND=tensorflow before keras is imported."
+            "TensorFlow is in TF1's graph mode, in which SafeTrainer can't work. Remove disable_eager_execution() or "
+            "disable_v2_behavior(); or leave the script as it is, and limit its memory with `safetrain run script.py`."
         )
-    if any(kind.__module__.startswith(_KERAS_2) for kind in type(model).__mro__):
+    editions.of(model).check(None)
+    if any(kind.__module__.startswith(_RETIRED) for kind in type(model).__mro__):
         raise TypeError(
-            f"This {type(model).__name__} is a Keras 2 model, and safetrain needs Keras 3. "
-            "Build it with `import keras`, and unset TF_USE_LEGACY_KERAS."
+            f"This {type(model).__name__} comes from a retired copy of Keras 2. Build it from the one that is kept up: "
+            "pip install tf_keras, and `import tf_keras as keras`."
         )
-    if not has_function and not (isinstance(model, keras.Layer) and hasattr(model, "train_step")):
+    if not has_function and not (isinstance(model, kinds.Layer) and hasattr(model, "train_step")):
         hint = (
             "SafeTrainer(train_step=...)"
-            if callable(model) and not isinstance(model, (type, keras.Layer))
+            if callable(model) and not isinstance(model, (type, kinds.Layer))
             else "keras.Model"
         )
         raise TypeError(f"SafeTrainer needs a Keras model or a `train_step`, but got {model!r}. See {hint}.")

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from safetrain._private.editions import kinds
 from safetrain.memory import MemoryGuard, Size
 from safetrain.steps.runners import Runners
 from safetrain.tracing.options import Options
@@ -59,7 +60,7 @@ class Lease:
         options: Options,
         memory_limit: Size | None,
     ) -> None:
-        is_plain = isinstance(model, keras.Layer) and train_step is None and eval_step is None and _is_empty(track)
+        is_plain = isinstance(model, kinds.Layer) and train_step is None and eval_step is None and _is_empty(track)
         if is_plain and not options.resumable and not tf.distribute.has_strategy():
             if _have_had_a_trainer.get(id(model)) is model:
                 options = dataclasses.replace(options, handed_on=True)

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain._private import models
+from safetrain._private import editions, graphs
 from safetrain.state.variables import raw
 
 
@@ -21,7 +21,8 @@ def built_eagerly(owners: Iterable[Any]) -> Iterator[None]:
     """For the length of a trace, shadow the `build` of these optimizers, and of these models' compiled parts."""
     with contextlib.ExitStack() as stack:
         for owner in owners:
-            for part in [owner] if isinstance(owner, keras.Optimizer) else models.compiled_parts(owner):
+            editions.of(owner).before_trace(owner)
+            for part in editions.of(owner).parts_to_build(owner):
                 if not getattr(part, "built", True) and "build" not in vars(part):
                     vars(part)["build"] = functools.partial(_build, part.build)
                     stack.callback(vars(part).pop, "build")
@@ -30,7 +31,7 @@ def built_eagerly(owners: Iterable[Any]) -> Iterator[None]:
 
 @tf.autograph.experimental.do_not_convert
 def _build(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with models.eagerly():
+    with graphs.eagerly():
         given = map(raw, keras.tree.flatten([args, kwargs]))
         # Weights that this very trace has made get their values only when it ends.
         if all(each.is_initialized() for each in given if isinstance(each, tf.Variable)):

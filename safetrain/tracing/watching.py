@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import autograph, graphs, models
+from safetrain._private.editions import kinds
 from safetrain.state import keras_settings
 from safetrain.state.authorship import Authorship
 from safetrain.state.closures import ClosureScan
@@ -112,7 +113,7 @@ class _Walk(Walk):
             body = graphs.body_of(value)
             if inspect.isfunction(function := getattr(body, "__func__", body)) and self._is_users(function):
                 self.traced.append(value)
-        elif isinstance(value, keras.Layer) and id(value) not in self._layers:
+        elif isinstance(value, kinds.Layer) and id(value) not in self._layers:
             for number, layer in enumerate(models.all_layers(value)):  # generated names differ from run to run
                 self._meet_layer(name if layer is value else f"{name}[{type(layer).__name__} {number}]", layer)
         elif not self._is_users(type(value)):

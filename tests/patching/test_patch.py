@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 import safetrain
-from safetrain._private import keras_methods
+from safetrain._private import editions, keras_methods
 from safetrain.patching import numbering
 from safetrain.steps.shelf import Shelf
 from tests.zoo import FEATURES, assert_close, assert_identical, classifier, data, linear, no_keras_loop, reseed, twins
@@ -56,7 +56,7 @@ def test_patching_twice_is_harmless_and_undoing_restores_everything():
     first.undo()
     assert keras.Model.train_on_batch.__code__ is before
     assert not any("safetrain" in name for name in set(vars(model)) - names)
-    assert_close(keras_methods.own("predict_on_batch")(model, X), model(X))
+    assert_close(keras_methods.own("predict_on_batch", editions.DEFAULT)(model, X), model(X))
     assert not no_keras_loop(model)
 
 

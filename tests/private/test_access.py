@@ -53,11 +53,13 @@ def test_an_error_in_the_users_own_code_is_not_blamed_on_an_upgrade():
 def test_private_names_are_used_nowhere_else():
     named_tuples = {"_replace", "_fields", "_asdict", "_make"}
     standard = {"_getframe", "_exit", "_current_frames"}
-    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.parent.name != "_private"}
+    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if "_private" not in path.parts}
     ours = {name for source in sources.values() for name in re.findall(r"(?:self\.|cls\.|def |\n    )(_\w+)", source)}
     found = []
     for path, source in sources.items():
-        found += [(path.name, each) for each in re.findall(r"(?:from|import) (tensorflow\.python|keras\.src)", source)]
+        found += [
+            (path.name, each) for each in re.findall(r"(?:from|import) (tensorflow\.python|\w*keras\.src)", source)
+        ]
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 found += [(path.name, node.attr)] * (node.attr not in ours | named_tuples | standard)

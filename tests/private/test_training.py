@@ -173,25 +173,29 @@ def test_draws_statefully():
     assert [op.type for op in ops if graphs.draws_statefully(op)] == ["RandomUniform"]
 
 
-def test_a_models_layers_weights_and_compilation():
+def test_a_models_layers_and_weights():
     model = linear(metrics=["mae"])
-    dense, first = model.layers[0], models.compilation(model)
+    dense = model.layers[0]
     dense.trainable = False
     assert {model, dense} <= set(models.all_layers(model)) and models.own_weights(dense)[0] is dense.kernel
-    assert dense in models.own_weights_and_layers(model)[1] and not models.own_weights_and_layers(model)[0]
-    assert [weight.name for weight in models.own_weights_and_layers(dense)[0]] == ["kernel", "bias"]
-    assert isinstance(models.backend_variable(dense.kernel), tf.Variable)
-    assert models.logs_in_order(model, {"a": 2, "loss": 1}) == [1, 2]
-    model.compile("sgd", "mse")
-    assert models.compilation(model) is not first
-    assert "_initial_epoch" in vars(model) and models.restored_epoch(model) is None
 
 
-def test_an_optimizers_variables_and_strategy():
-    optimizer, weight = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), keras.Variable([1.0])
-    optimizer.build([weight])
-    assert models.optimized_variables(optimizer)[0] is weight
-    assert models.strategy_of(optimizer) is tf.distribute.get_strategy()
+def test_is_building_and_is_vectorised():
+    seen = []
+
+    def body():
+        graph = tf.compat.v1.get_default_graph()
+
+        def look(x=0.0):
+            seen.append((graphs.is_building(graph), graphs.is_vectorised()))
+            return x
+
+        tf.cond(tf.constant(True), look, lambda: 1.0)
+        tf.function(look)()
+        tf.vectorized_map(look, tf.ones(2))
+
+    concrete(body)
+    assert seen[:2] == [(True, False), (False, False)] and seen[-1] == (False, True)
 
 
 def test_the_global_seed_generator():
@@ -202,7 +206,9 @@ def test_the_global_seed_generator():
 
 def test_what_callbacks_keep_privately():
     made = [callbacks.ModelCheckpoint("a.keras"), callbacks.TensorBoard("logs"), callbacks.SwapEMAWeights()]
-    assert all(hasattr(callback, name) for callback in made for name in models.REMEMBERED_PRIVATELY[type(callback)])
+    assert all(
+        hasattr(callback, name) for callback in made for name in models.REMEMBERED_PRIVATELY[type(callback).__name__]
+    )
     assert not models.is_profiling(made[1])
 
 
@@ -287,7 +293,7 @@ def test_a_variable_made_eagerly_within_a_trace_costs_no_second_trace():
 
     def body(x):
         assert caches.inside_a_graph()
-        with models.eagerly():
+        with graphs.eagerly():
             made.append(tf.Variable(3.0))
         return x * made[0]
 
@@ -302,10 +308,8 @@ def test_variables_made_outside_the_trace_belong_to_the_strategy():
     assert (made[0].numpy(), distribution.strategy_of_variable(made[0])) == (3, strategy)
 
 
-def test_a_models_compiled_parts_and_own_attributes():
+def test_what_belongs_to_a_model():
     model = linear(metrics=["mae"])
-    assert [isinstance(part, keras.Optimizer) for part in models.compiled_parts(model)] == [True, False, False]
-    assert models.own_attributes(model.layers[0])["units"] == 1
     assert counters.belongs_to_a_model(type(model.optimizer))
     assert not counters.belongs_to_a_model(dict)
 

@@ -112,9 +112,9 @@ def test_the_other_entry_points_check_their_data_too():
         trainer.evaluate(X, Y, epochs=2)
 
 
-def test_other_back_ends_keras_2_and_non_models_are_refused(monkeypatch):
-    with pytest.raises(TypeError, match="Keras 2"):
-        SafeTrainer(type("Sequential", (), {"__module__": "tf_keras.src.engine.sequential"})())
+def test_other_back_ends_retired_models_and_non_models_are_refused(monkeypatch):
+    with pytest.raises(TypeError, match=r"retired copy of Keras 2.*tf_keras"):
+        SafeTrainer(type("Sequential", (), {"__module__": "tensorflow.python.keras.engine.sequential"})())
     with pytest.raises(TypeError, match="train_step="):
         SafeTrainer(lambda x, y: None)
     with pytest.raises(TypeError, match="Keras model"):

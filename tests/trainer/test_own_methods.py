@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from safetrain import SafeTrainer
-from safetrain._private import keras_methods
+from safetrain._private import editions, keras_methods
 from safetrain.errors import SafeTrainWarning
 from tests.zoo import FEATURES, assert_close, assert_identical, data, linear, no_keras_loop, twins
 
@@ -130,7 +130,7 @@ def test_other_models_and_threads_keep_the_methods_of_keras():
 
 def test_the_methods_of_keras_are_as_before_after_an_error():
     before = keras.Model.train_on_batch.__code__
-    with pytest.raises(ZeroDivisionError), keras_methods.diverted(lambda *_: lambda *_: 1 / 0):
+    with pytest.raises(ZeroDivisionError), keras_methods.diverted(lambda *_: lambda *_: 1 / 0, editions.DEFAULT):
         linear().train_on_batch(X, Y)
     assert keras.Model.train_on_batch.__code__ is before
     assert np.isfinite(linear().train_on_batch(X, Y))

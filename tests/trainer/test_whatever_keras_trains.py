@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from safetrain import SafeTrainer
-from safetrain._private import models
+from safetrain._private import editions
 from safetrain.loop import room
 from tests.zoo import FEATURES, assert_identical, classifier, data, linear
 
@@ -43,7 +43,7 @@ def test_a_large_model_trains_with_an_optimizer_that_has_no_config(make, monkeyp
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_a_snapshot_from_before_such_an_optimizer_was_built(make):
     trainer = SafeTrainer(model := classifier(optimizer=make()), seed=0)
-    assert not models.unbuilt_twin(model.optimizer).built
+    assert not editions.optimizer(model.optimizer).unbuilt_twin().is_built
     start, ends = trainer.snapshot(), []
     for _ in range(2):
         trainer.restore(start)

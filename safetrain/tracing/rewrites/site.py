@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from safetrain._private import keras_methods
+from safetrain._private import graphs, keras_methods
 from safetrain._private.layers import Place
 from safetrain.tracing.rewrites import islands
 
@@ -46,11 +46,7 @@ class Site:
         self._searched: dict[tf.Graph, int] = {}
 
     def is_here(self) -> bool:
-        """Tell whether new ops go into this trace: not into a `tf.function` that outlives it, nor to be vectorised."""
-        graph = tf.compat.v1.get_default_graph()
-        while graph is not self._graph and getattr(graph, "is_control_flow_graph", False):
-            graph = graph.outer_graph
-        return graph is self._graph and not tf.executing_eagerly() and not _is_vectorised()
+        return graphs.is_building(self._graph)
 
     def stays_on_graph(self) -> bool:
         """Tell whether what is traced so far rules out compiling the whole step."""
@@ -86,7 +82,7 @@ class Site:
             outputs, saved = forward(*cut)
 
             def gradient(*upstream: Any) -> list[Any]:
-                if backward is None or tf.compat.v1.get_default_graph() is not graph or _is_vectorised():
+                if backward is None or tf.compat.v1.get_default_graph() is not graph or graphs.is_vectorised():
                     return self._spoil(name, tensors)
                 dense = [tf.convert_to_tensor(each) for each in upstream]
                 shaped = [
@@ -155,8 +151,3 @@ def is_large(count: int, times: float = 1) -> bool:
 def elements(tensor: tf.Tensor) -> int:
     """Return a tensor's size, or 0 if its shape is open."""
     return tensor.shape.num_elements() or 0
-
-
-def _is_vectorised() -> bool:
-    """`tf.vectorized_map` and `tape.jacobian` trace their body under this name, and then convert it op by op."""
-    return "loop_body" in tf.get_current_name_scope()

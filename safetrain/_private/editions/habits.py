@@ -1,0 +1,37 @@
+"""The forms in which an edition tells the rest of safetrain how its own methods behave."""
+
+from typing import NamedTuple
+
+SETTING = "setting:"
+"""How the name begins of an optimizer's variable that holds a setting, such as a `beta_1`."""
+
+
+class Habits(NamedTuple):
+    """What an edition's methods do with the data that they are given."""
+
+    repacks_batches: bool = False
+    """A generator's or a lone batch becomes (x,), (x, y) or (x, y, weights), with tuples for lists and `floatx`."""
+    combines_weights: bool = False
+    """`sample_weight` goes to the loss as it is given, and `class_weight` multiplies it."""
+    cuts_executions: bool = False
+    """An epoch may end in the middle of `steps_per_execution` steps."""
+    runs_out: bool = False
+    """Data is begun again only where the epochs are known to need that, and training ends when it gives too little."""
+    sorts_logs: bool = True
+    warns_of_shuffle: bool = True
+    """Whether even the default `shuffle=True` is remarked on, for data that sets its own order."""
+
+
+class Loading(NamedTuple):
+    """How the batches of a Sequence are read."""
+
+    workers: int = 1
+    use_multiprocessing: bool = False
+    max_queue_size: int = 10
+
+
+class Extras(NamedTuple):
+    """The arguments of one call that only Keras 2's methods have."""
+
+    loading: Loading = Loading()
+    reset_metrics: bool = True
