@@ -13,12 +13,11 @@ import sys
 import tempfile
 
 import numpy as np
+from checks import MIB, main, training_is_flat
 
 import safetrain
-from safetrain import info, metal
+from safetrain import metal
 from safetrain.memory import format_size, memory_usage
-
-MIB = 2**20
 
 
 def usage_agrees_with_top():
@@ -76,20 +75,6 @@ def an_isolated_call_returns():
     return pid != os.getpid(), f"from process {pid}"
 
 
-def training_is_flat():
-    import keras
-
-    x = np.random.default_rng(0).random((32_768, 100))
-    model = keras.Sequential([keras.Input((100,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(2)])
-    model.compile("adam", "mse")
-    levels = []
-    record = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: levels.append(memory_usage()))
-    with safetrain.SafeTrainer(model) as trainer:
-        trainer.fit(x, x[:, :2], batch_size=1024, epochs=30, callbacks=[record], verbose=0)
-        rise = min(levels[20:]) - min(levels[10:20])
-        return rise < 32 * MIB, f"{format_size(rise)} more after 10 epochs. {trainer.plan}"
-
-
 CHECKS = [
     usage_agrees_with_top,
     an_array_counts,
@@ -102,20 +87,5 @@ CHECKS = [
 ]
 
 
-def run_checks():
-    """Print a line for each check, and return how many failed."""
-    failures = 0
-    for check in CHECKS:
-        try:
-            passed, detail = check()
-        except Exception as error:
-            passed, detail = False, repr(error)
-        verdict = "skipped" if passed is None else "ok" if passed else "FAILED"
-        failures += verdict == "FAILED"
-        print(f"{verdict:<8}{check.__name__.replace('_', ' ')}: {detail}", flush=True)
-    return failures
-
-
 if __name__ == "__main__":
-    print(info.report(), end="\n\n", flush=True)
-    sys.exit(1 if run_checks() else 0)
+    main(CHECKS)

@@ -4,12 +4,12 @@ Such an op keeps its place in a Philox stream inside its kernel. No checkpoint r
 would begin the stream anew. The stateless op gives the same numbers from a key and a counter.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 import contextlib
 import functools
 import itertools
 import secrets
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf

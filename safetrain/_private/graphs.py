@@ -276,3 +276,16 @@ def is_building(graph: tf.Graph) -> bool:
 def is_vectorised() -> bool:
     """`tf.vectorized_map` and `tape.jacobian` trace their body under this name, and then convert it op by op."""
     return "loop_body" in tf.get_current_name_scope()
+
+
+@needed
+def requested_device() -> str:
+    """Return what the `tf.device` scopes of this thread ask for, or ""."""
+    return context.context().device_name
+
+
+@needed
+def captured(tensor: tf.Tensor) -> tf.Tensor:
+    """Return an eager tensor, or one of an outer graph, as one of the function that is being traced."""
+    graph = tf.compat.v1.get_default_graph()
+    return tensor if tf.is_symbolic_tensor(tensor) and tensor.graph is graph else graph.capture(tensor)

@@ -24,7 +24,8 @@ class _Cuts:
         self.table, self.order, self.sharing = table, order, sharing
         self.full_batches, short_rows = divmod(len(table.rows), batch_size)
         self.full, self.short = table.layout(batch_size), table.layout(short_rows)
-        self.capacity = self.full.capacity
+        self.text_bytes = table.text_bytes(batch_size)
+        self.capacity = self.full.capacity_with(self.text_bytes)
         self.stacks = -(-self.full_batches // self.capacity)
         self.chunks = self.stacks + (short_rows > 0 and not drop_remainder)
 
@@ -124,7 +125,9 @@ class ArraySource(Source):
     @property
     def nbytes(self) -> int:
         cuts = self._cuts
-        batch = sum(form.nbytes for form in self.layouts(1)[0].forms if form.dense)
+        batch = cuts.text_bytes + sum(
+            form.nbytes for form in self.layouts(1)[0].forms if form.dense and form.dtype != tf.string
+        )
         in_flight = min(2 * cuts.capacity, self.batches)
         held = sum(column.held_bytes for column in cuts.table.columns)
         return batch * in_flight + held + 4 * len(cuts.table.rows) * self._shuffled

@@ -1,6 +1,6 @@
 """One batch from the user, in any array library's types, made ready for a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -46,16 +46,35 @@ class Batch(NamedTuple):
                     "Axis 0 must count the samples in each."
                 )
 
+    def text_bytes(self) -> int:
+        """Return the length of all its strings."""
+        return text_bytes(value for value, form in zip(self.values, self.layout.forms, strict=True) if form.dense)
+
     def alone(self) -> Chunk:
         return Chunk(self.layout, [as_tensor(value) for value in self.values])
 
 
+def text_bytes(values: Iterable[Any]) -> int:
+    total = 0
+    for value in values:
+        if isinstance(value, np.ndarray):
+            total += sum(map(len, value.flat)) if value.dtype.hasobject else 0
+        elif value.dtype == tf.string:
+            total += int(np.sum(tf.strings.length(value)))
+    return total
+
+
 def stack(batches: Sequence[Batch]) -> Chunk:
-    """Join batches of one layout. NumPy does it, as `tf.stack` would cache a kernel for each count."""
-    tensors = [
-        as_tensor(np.array(column)) for column in zip(*[map(np.asarray, b.values) for b in batches], strict=True)
-    ]
-    return Chunk(batches[0].layout, tensors, True, 0, len(batches))
+    """Join batches of one layout."""
+    columns = zip(*[batch.values for batch in batches], strict=True)
+    return Chunk(batches[0].layout, list(map(_stacked, columns)), True, 0, len(batches))
+
+
+def _stacked(column: Sequence[Any]) -> tf.Tensor:
+    """`tf.stack` would cache a kernel for each count, so NumPy does it; but for strings, which it would convert."""
+    if all(isinstance(value, tf.Tensor) for value in column) and column[0].dtype == tf.string:
+        return tf.raw_ops.Pack(values=[*column, *column[: (1 << (len(column) - 1).bit_length()) - len(column)]])
+    return as_tensor(np.array(list(map(np.asarray, column))))
 
 
 def as_tensor(value: Any) -> Any:

@@ -61,4 +61,4 @@ class Column(abc.ABC):
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
         """Make one batch from its parts, eagerly or in a graph."""
-        return tf.ensure_shape(parts[0], self.batch_form(rows).shape)
+        return parts[0] if tf.executing_eagerly() else tf.ensure_shape(parts[0], self.batch_form(rows).shape)

@@ -11,6 +11,7 @@ from safetrain.data.nests import Tree
 # A stack this large makes a call's overhead negligible, and still fits in the processor's cache.
 STACK_BYTES = 4 << 20
 STACK_BATCHES = 1024
+_EMPTY_STRING = 24  # bytes
 
 
 class Form(NamedTuple):
@@ -89,7 +90,16 @@ class Layout(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        return stack_capacity(self.forms)
+        """The most batches in a stack. One with long strings holds fewer."""
+        return self.capacity_with(0)
+
+    def capacity_with(self, text_bytes: int) -> int:
+        """Return the batches in a stack, if the strings of each are so long in all."""
+        forms = [
+            form._replace(dtype=tf.uint8, shape=(*form.shape, _EMPTY_STRING)) if form.dtype == tf.string else form
+            for form in self.forms
+        ]
+        return stack_capacity([*forms, Form(tf.uint8, (text_bytes,))] if text_bytes else forms)
 
     def fill(self, tensors: Sequence[Any]) -> list[Any]:
         """Return all leaves, given those that are tensors."""

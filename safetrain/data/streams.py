@@ -4,6 +4,7 @@ import abc
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import queue
 import threading
@@ -12,6 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+
+from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.batches import Batch, stack
 from safetrain.data.buckets import Padder
@@ -40,7 +44,7 @@ class Prepare(NamedTuple):
 # A slow source hands over what it has after this long, so that the bar, the guard and Ctrl-C stay alive.
 _COLLECT_SECONDS = 0.05
 _JOIN_SECONDS = 5.0
-_SECONDS_TO_END_A_WAIT = 0.2
+_SECONDS_TO_END_A_WAIT = 1.0
 _STILL_READING = "The pipeline can't be cancelled, and goes on reading until this process ends."
 
 
@@ -132,13 +136,15 @@ class StreamSource(Source):
 
     def _in_background(self, job: Callable[[], Any]) -> Future[Any]:
         self._reader = self._reader or _Reader()
-        return self._reader.submit(job)
+        return self._reader.submit(functools.partial(_on, graphs.requested_device(), job))
 
     def _result(self, future: Future[Any]) -> Any:
         while not _is_done_within(future, _COLLECT_SECONDS):
             if self._wait_ended and time.monotonic() > self._wait_ended + _SECONDS_TO_END_A_WAIT:
                 self._is_stuck = True
                 raise WaitEnded(_STILL_READING)
+            if self._wait_ended:  # on a busy machine, the first attempt may come too early
+                self._break_in()
         return future.result()
 
     def _wait_for_reader(self) -> None:
@@ -180,7 +186,7 @@ class StreamSource(Source):
             return None
         batches = [self._waiting.popleft()]
         layout, deadline = batches[0].layout, time.monotonic() + _COLLECT_SECONDS
-        if (capacity := layout.capacity) == 1:
+        if (capacity := layout.capacity_with(batches[0].text_bytes())) == 1:
             return batches[0].alone()
         while len(batches) < min(capacity, most or capacity) and time.monotonic() < deadline:
             if not (self._waiting or self._pull()) or self._waiting[0].layout != layout:
@@ -285,6 +291,12 @@ class NoData(Source):
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk:
         return Chunk(self._LAYOUT, [], True, 0, self._LAYOUT.capacity)
+
+
+def _on(device: str, job: Callable[[], Any]) -> Any:
+    """A `tf.device` scope belongs to its thread."""
+    with tf.device(device) if device else contextlib.nullcontext():
+        return job()
 
 
 def _is_done_within(future: Future[Any], seconds: float) -> bool:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from safetrain._private.editions.habits import Habits
 from safetrain.data import nests
+from safetrain.data.batches import text_bytes
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import column_of, is_array
 from safetrain.data.digests import digest, sample_rows
@@ -88,6 +89,15 @@ class Table:
         forms = ", ".join(str(column.batch_form(len(self.rows))) for column in self.columns)
         rows = sample_rows(self.rows, row_bytes)
         return f"{forms} with checksum {digest(part for column in self.columns for part in column.sample(rows))}"
+
+    def text_bytes(self, batch_size: int) -> int:
+        """Return the length of a batch's strings, as a sample of the rows has it."""
+        texts = [column for column in self.columns if column.form.dense and column.form.dtype == tf.string]
+        if not texts:
+            return 0
+        rows = sample_rows(self.rows, sum(column.batch_form(1).nbytes for column in texts))
+        parts = [part for column in texts for part in column.sample(rows)]
+        return text_bytes(parts) * batch_size // max(1, len(parts[0]))
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [part for column in self.columns for part in column.gather(rows)]

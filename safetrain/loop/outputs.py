@@ -67,7 +67,8 @@ class Collected:
                 return np.memmap(file, like.dtype, "w+", shape=shape)
         if not are_certain and nbytes > _WORTH_A_FILE:
             return np.empty(like.shape, like.dtype)  # a guess is no reason to refuse, nor to reserve
-        self._guard.require(nbytes, _WHAT)
+        if nbytes > STACK_BYTES:
+            self._guard.require(nbytes, _WHAT)
         return np.empty(shape, like.dtype)
 
     def _grown(self, buffer: np.ndarray, rows: int) -> np.ndarray:

@@ -70,7 +70,7 @@ class MemoryGuard:
         self._kill = kill
         self._growth = Growth()
         self._next_reading = 0.0
-        self._depth = 0
+        self._depth, self._fullness_judged_at = 0, -LARGE_RISE
         self._checked_by_hand = False
         self._interrupter: Interrupter | None = None
         self._watchdog: Watchdog | None = None
@@ -127,7 +127,9 @@ class MemoryGuard:
                     f"There is no room for {what}: that takes {format_size(nbytes)}, this process already holds "
                     f"{format_size(used)}, and {format_size(max(0, left))} is left. {limit.remedy(nbytes - left)}"
                 )
-        self._warn_once_if_machine_is_full(used)
+        if used > self._fullness_judged_at + LARGE_RISE:  # reading the machine's size takes a millisecond
+            self._fullness_judged_at = used
+            self._warn_once_if_machine_is_full(used)
 
     def left(self, wanted: float = 0) -> float:
         """Return the bytes that may still be taken. If those are fewer than `wanted`, collect garbage first."""

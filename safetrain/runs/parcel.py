@@ -5,6 +5,7 @@ into the receiver's. A memory map travels as its file's name. Keras models take 
 functions their source.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import io
@@ -24,6 +25,7 @@ from safetrain import packages
 
 _LARGE_ARRAY = 2**16
 _CHUNK_BYTES = 2**22
+_ON_A_DEVICE = ("EagerTensor", "Trackable")
 
 Array = np.ndarray[Any, Any]
 
@@ -34,11 +36,13 @@ class Parcel:
 
     pickled: bytes
     arrays: list[Array]
+    starts_tensorflow: bool = False
+    """Whether it holds a tensor or a model, whose rebuilding starts TensorFlow's runtime."""
 
     def write(self, stream: io.BufferedIOBase) -> None:
         orders = ["F" if array.flags.fnc else "C" for array in self.arrays]
         layouts = [(array.shape, array.dtype, order) for array, order in zip(self.arrays, orders, strict=True)]
-        pickle.dump((self.pickled, layouts), stream, protocol=5)
+        pickle.dump((self.pickled, layouts, self.starts_tensorflow), stream, protocol=5)
         for array in self.arrays:
             _write_rows(array.T if array.flags.fnc else array, stream)
         stream.flush()
@@ -47,14 +51,14 @@ class Parcel:
     def read(cls, stream: io.BufferedIOBase) -> "Parcel":
         """Raises EOFError if the sender ends first."""
         try:
-            pickled, layouts = pickle.load(stream)
+            pickled, layouts, starts_tensorflow = pickle.load(stream)
         except pickle.UnpicklingError as error:
             raise EOFError from error
         arrays = [np.empty(*layout) for layout in layouts]
         for array in arrays:
             if stream.readinto(array.ravel("K").view("uint8").data) < array.nbytes:
                 raise EOFError
-        return cls(pickled, arrays)
+        return cls(pickled, arrays, starts_tensorflow)
 
 
 def pack(value: object, theirs: Sequence[type] = ()) -> tuple[Parcel, list[type]]:
@@ -67,11 +71,13 @@ def pack(value: object, theirs: Sequence[type] = ()) -> tuple[Parcel, list[type]
     pickler.dump(value)
     classes = list(pickler.classes)
     pickler.dump(classes)
-    return Parcel(buffer.getvalue(), pickler.arrays), classes
+    return Parcel(buffer.getvalue(), pickler.arrays, pickler.starts_tensorflow), classes
 
 
 def unpack(parcel: Parcel, ours: Sequence[type] = ()) -> tuple[Any, list[type]]:
     """Return what `pack` was given, and its classes as they are in this process."""
+    if parcel.starts_tensorflow:
+        _let_gpu_memory_grow()
     unpickler = _Unpickler(io.BytesIO(parcel.pickled))
     unpickler.tables = {"array": parcel.arrays, "class": ours}
     return unpickler.load(), unpickler.load()
@@ -84,6 +90,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5)
         self.arrays: list[Array] = []
         self.classes: list[type] = []
+        self.starts_tensorflow = False
         self._numbers = {id(cls): ("class", number) for number, cls in enumerate(theirs)}
 
     def persistent_id(self, value: object) -> tuple[str, int] | None:
@@ -93,6 +100,7 @@ class _Pickler(cloudpickle.Pickler):
         return self._numbers.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
+        self.starts_tensorflow |= any(base.__name__ in _ON_A_DEVICE for base in type(value).__mro__)
         if isinstance(value, type):
             self.classes.append(value)
         elif isinstance(value, types.CodeType):
@@ -116,6 +124,15 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, key: tuple[str, int]) -> object:
         table, number = key
         return self.tables[table][number]
+
+
+def _let_gpu_memory_grow() -> None:
+    """Otherwise the runtime takes all of a GPU as it starts, and a later `set_memory_growth` raises."""
+    import tensorflow as tf
+
+    with contextlib.suppress(RuntimeError, ValueError):  # it has started, or the program has divided the GPU
+        for gpu in tf.config.list_physical_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
 
 
 def _load_code(marshalled: bytes, lines: list[str]) -> types.CodeType:

@@ -92,4 +92,6 @@ class StateBuffer(_Buffer, keras.Layer):
 
 
 def _made_for(edition: editions.Edition) -> Any:
-    return edition.derive(_Buffer, "layers.Layer", "StateBuffer")
+    kind = edition.derive(_Buffer, "layers.Layer", "StateBuffer")
+    edition.keras.saving.get_custom_objects()["StateBuffer"] = kind
+    return kind

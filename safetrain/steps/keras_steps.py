@@ -24,6 +24,7 @@ from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.trace import Trace
 from safetrain.tracing.watching import Reads
 
+_PREPROCESSING = "keras.src.layers.preprocessing."
 _SET_BY_CALLS = {"history", "stop_training", "stop_evaluating", "stop_predicting"}
 _SET_BY_CALLS |= {"train_function", "test_function", "predict_function", "train_tf_function"}
 
@@ -179,10 +180,11 @@ class KerasStep(Step):
             return Jit.LIKE_KERAS, "the model has jit_compile=True"
         if (function := traced_method(self._model, self.name)) and graphs.asks_for_xla(function):
             return Jit.LIKE_KERAS, f"the model's {self.name} has jit_compile=True"
-        if refusing := [
-            layer.name for layer in models.all_layers(self._model) if not getattr(layer, "supports_jit", True)
-        ]:
-            return Jit.OFF, f"the layer {refusing[0]} doesn't support XLA"
+        refusing = [layer for layer in models.all_layers(self._model) if not getattr(layer, "supports_jit", True)]
+        if jit is Jit.AUTO:  # the rule leaves the ops of Keras's preprocessing layers on the graph
+            refusing = [each for each in refusing if not type(each).__module__.startswith(_PREPROCESSING)]
+        if refusing:
+            return Jit.OFF, f"the layer {refusing[0].name} doesn't support XLA"
         # With a GPU, Keras turns jit_compile on unless it was told not to.
         if jit is Jit.AUTO and has_gpu():
             return Jit.OFF, "the model has jit_compile=False"

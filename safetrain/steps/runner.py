@@ -15,17 +15,18 @@ from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout
 from safetrain.errors import RetraceError
 from safetrain.memory import MemoryGuard
-from safetrain.state.variables import nbytes
+from safetrain.state.variables import nbytes, remember
 from safetrain.steps.base import Step
 from safetrain.steps.sizing import Sizer
 from safetrain.tracing.cache import TraceCache
+from safetrain.tracing.devices import has_gpu, moved
 from safetrain.tracing.options import Jit
 from safetrain.tracing.planner import Planner
 from safetrain.tracing.plans import Plan
 from safetrain.tracing.program_cache import ProgramCache
 from safetrain.tracing.programs import Program, Undone, can_fuse
 from safetrain.tracing.signatures import Signatures
-from safetrain.tracing.trace import Trace
+from safetrain.tracing.trace import Trace, is_static
 
 # Between blocks the bar is drawn, memory is read and signals are answered.
 _BLOCK_SECONDS = 0.1
@@ -38,6 +39,17 @@ _COMPILE_ERRORS = (
     tf.errors.InternalError,
     tf.errors.NotFoundError,
 )
+# On a GPU, XLA also fails for want of memory to tune its kernels, or of CUDA's own compiler.
+_XLA_ERRORS = (
+    *_COMPILE_ERRORS,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnknownError,
+    tf.errors.FailedPreconditionError,
+)
+
+
+class _NeedsConstantsError(Exception):
+    """XLA can't compile a forced step as the body of a loop."""
 
 
 class Runner:
@@ -69,7 +81,7 @@ class Runner:
     def prepare(self, layouts: Sequence[Layout], steps: int | None) -> None:
         """Trace and plan a run of `steps` steps on such batches. No variable changes, though some may be made."""
         self._drop_if_stale(mid_run=False, thorough=True)
-        self._pace, self._stale_after_hooks, self._layouts = 1, 0, layouts
+        self._pace, self._stale_after_hooks, self._layouts, self._watcher = 1, 0, layouts, None
         if self.eager_reason:
             return
         self._begin_run(layouts[0], is_long=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
@@ -81,7 +93,7 @@ class Runner:
         self.sizer.begin_run(layouts, traces)
         if self.sizer.latest and self.planner.jit is Jit.AUTO:
             self.planner.give_up("XLA isn't tried on a batch that is split")
-        self._capacity = layouts[0].capacity if can_fuse(main, self._collect) else 1
+        self._capacity = layouts[0].capacity if self._fuses(main) else 1
         self._note_built_layers(traced)
 
     def run_alone(self, chunk: Chunk) -> Any:
@@ -232,18 +244,34 @@ class Runner:
         return self.sizer.run(whole, chunk.layout, steps)
 
     def _run_traced(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
-        if chunk.stacked and not can_fuse(trace, self._collect):
+        if chunk.stacked and not self._fuses(trace):
+            if has_gpu():
+                chunk.tensors[:] = map(moved, chunk.tensors)
             for index in range(chunk.start, chunk.stop):
                 yield from self._run_traced(trace, Chunk(chunk.layout, chunk.batch(index)), xla)
             return
         rest: Chunk | None = chunk
         while rest is not None:
-            block, outputs = self._run_block(trace, rest, xla)
+            try:
+                block, outputs = self._run_block(trace, rest, xla)
+            except _NeedsConstantsError:
+                trace.compiles_only_alone, self._capacity = True, 1
+                yield from self._run_traced(trace, rest, xla)
+                return
             if xla:
                 self.planner.advance(block.steps)
             yield trace.pack(outputs), block.steps if self._collect and block.stacked else None
             _, rest = rest.split(block.steps)
             xla = xla and self.planner.wants_xla(trace, chunk.layout)
+
+    def _fuses(self, trace: Trace) -> bool:
+        """A GPU would be handed a whole stack for each step, if hooks or changing shapes keep the blocks short."""
+        if not can_fuse(trace, self._collect):
+            return False
+        if not has_gpu():
+            return True
+        varies = self._options.buckets or not all(is_static(each.layout) for each in self.traces)
+        return not (self._watcher or varies)
 
     def _run_block(self, trace: Trace, chunk: Chunk, xla: bool) -> tuple[Chunk, list[Any]]:
         """Run the chunk's first steps, all under XLA or all on the graph. Return those steps and their outputs."""
@@ -269,8 +297,7 @@ class Runner:
             if program is None or not program.xla:
                 return None
             block, _ = chunk.split(min(steps, program.most_steps))
-            untried = not program.has_run and not self.planner.jit.forced
-            outputs = self._first_call(trace, program, block) if untried else _call(program, block)
+            outputs = _call(program, block) if program.has_run else self._first_call(trace, program, block)
             if not isinstance(outputs, Undone):
                 self._just_tripped = False
                 return None if outputs is None else (block, outputs)
@@ -280,14 +307,20 @@ class Runner:
         return None
 
     def _first_call(self, trace: Trace, program: Program, block: Chunk) -> list[Any] | Undone | None:
-        """Call a program that XLA has yet to compile. If that fails, nothing has run, so nothing has changed."""
-        with contextlib.suppress(*_COMPILE_ERRORS):
-            return _call(program, block)
-        # Some gradients of loops compile only when traced for XLA, a form that is slower on the plain graph.
-        program = self._programs.compile_from(self.step.trace(trace.layout, Jit.ON), trace, block)
+        """Call a program that XLA has yet to compile. If that fails, the variables are as they were."""
+        if self.planner.jit.forced:
+            with contextlib.suppress(*_COMPILE_ERRORS if block.stacked else ()):
+                return _call(program, block)
+            raise _NeedsConstantsError
+        undo = remember(trace.written_variables)
         try:
-            return _call(program, block)
-        except _COMPILE_ERRORS as error:
+            with contextlib.suppress(*_COMPILE_ERRORS):
+                return _call(program, block)
+            undo()
+            # Some gradients of loops compile only when traced for XLA, a form that is slower on the plain graph.
+            return _call(self._programs.compile_from(self.step.trace(trace.layout, Jit.ON), trace, block), block)
+        except _XLA_ERRORS as error:
+            undo()
             self.planner.give_up(f"XLA couldn't compile the step ({type(error).__name__})")
             return None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from safetrain._private import editions
+from safetrain._private import editions, graphs
 from safetrain._private.editions import kinds
 from safetrain.distribute.replicas import Replicas, find_strategy
 from safetrain.memory import MemoryGuard
@@ -16,6 +16,7 @@ from safetrain.steps.base import Step
 from safetrain.steps.function_steps import FunctionStep
 from safetrain.steps.keras_steps import KerasStep
 from safetrain.steps.runner import Runner
+from safetrain.tracing.devices import has_gpu
 from safetrain.tracing.options import Options
 from safetrain.tracing.planner import Decision
 from safetrain.tracing.plans import Plan
@@ -115,12 +116,12 @@ class Runners:
 
     def _place(self) -> None:
         """Put the steps under the strategy of their variables. Finding that takes too long to do for every batch."""
-        key = tf.distribute.get_strategy(), editions.of(self.model).compilation(self.model)
+        key = tf.distribute.get_strategy(), graphs.requested_device(), editions.of(self.model).compilation(self.model)
         if key != self._placed_for:
             strategy = find_strategy(self.model, self.tracked(), self._scope)
             for runner in filter(None, (self._train, self._test, self._predict)):
                 runner.step.edition.check(strategy)
-            if strategy is not self._strategy:
+            if (strategy, has_gpu()) != self._made_for:
                 self._make_runners(strategy)
             self._placed_for = key
 
@@ -140,7 +141,7 @@ class Runners:
         train = own.get("train_step") or keras_step("train_step")
         test = own.get("eval_step") or (None if "train_step" in own else keras_step("test_step"))
         predict = keras_step("predict_step")
-        self._strategy = strategy
+        self._made_for = strategy, has_gpu()
         self._train = Runner(train, self._guard) if train else None
         self._test = Runner(test, self._guard) if test else None
         self._predict = Runner(predict, self._guard, collect=True) if predict else None

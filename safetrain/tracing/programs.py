@@ -14,9 +14,13 @@ from safetrain._private import graphs
 from safetrain.data.buffers import padded
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Form, Layout, stack_capacity
+from safetrain.tracing.devices import has_gpu, moved
+from safetrain.tracing.front import Halves
 from safetrain.tracing.trace import Trace, components
 from safetrain.tracing.xla_copy import Guarded, all_finite, guarded_call
 from safetrain.tracing.xla_guards import Guards
+
+_MOST_BEHIND_A_FRONT = 64  # its results are padded for each call, so a short one mustn't cost much
 
 
 @dataclass(frozen=True)
@@ -40,21 +44,35 @@ class Program:
     def __init__(
         self, trace: Trace, layout: Layout, *, stacked: bool, xla: bool, guards: Guards, collect: bool = False
     ) -> None:
-        self._capacity = layout.capacity if stacked and xla else None
+        is_compiled_whole = xla and not trace.verdict.front
+        self._capacity = layout.capacity if stacked and is_compiled_whole else None
+        self._moves_stacks = stacked and has_gpu()
         self._can_trip = can_trip = Guards.ERRORS in guards
         self.xla, self.has_run = xla, False
         self.most_steps = output_capacity(trace) if collect else STACK_BATCHES
+        halves = Halves(trace.function, trace.verdict.front, layout.rows or 1) if xla and trace.verdict.front else None
+        if halves:
+            self.most_steps = min(self.most_steps, _MOST_BEHIND_A_FRONT, _capacity_for(halves.specs))
+        most = self.most_steps
         stack_size = min(self.most_steps, layout.capacity) if collect else None
 
         step: Any = weakref.proxy(trace)  # TensorFlow keeps this closure, and a program must not keep its trace
 
+        def steps(run_step: Callable[[Sequence[Any]], Guarded], bounds: tf.Tensor, tensors: Any) -> tuple[Any, ...]:
+            if stacked:
+                return _loop(run_step, step.output_specs, bounds, tensors, xla, stack_size)
+            return *run_step(tensors), tf.constant(0)
+
         def block(bounds: tf.Tensor, *tensors: Any) -> list[Any]:
             saved = [(variable, tf.identity(variable)) for variable in undone]
-            run_step = functools.partial(_step, step, guards)
-            if stacked:
-                outputs, sound, passed = _loop(run_step, step.output_specs, bounds, tensors, xla, stack_size)
+            if halves:
+                handed = _front_of_each(halves, bounds, tensors, most) if stacked else halves.front(tensors)
+                compiled = tf.function(
+                    functools.partial(steps, functools.partial(halves.rest, guards)), autograph=False, jit_compile=True
+                )
+                outputs, sound, passed = compiled(bounds - bounds[0], handed)
             else:
-                (outputs, sound), passed = run_step(tensors), tf.constant(0)
+                outputs, sound, passed = steps(functools.partial(_step, step, guards), bounds, tensors)
             if not can_trip:
                 return outputs
             retry = tf.where(sound, (bounds[1] - bounds[0]) // 2, passed)
@@ -66,12 +84,14 @@ class Program:
         undone = trace.written_variables if can_trip else []
         forms = (layout if xla else trace.layout).forms
         specs = [(form._replace(shape=(self._capacity, *form.shape)) if stacked else form).spec() for form in forms]
-        function = tf.function(block, autograph=False, jit_compile=xla or None)
+        function = tf.function(block, autograph=False, jit_compile=is_compiled_whole or None)
         self._function = function.get_concrete_function(tf.TensorSpec([2], tf.int32), *specs)
 
     def __call__(self, chunk: Chunk) -> list[Any] | Undone:
-        if self._capacity and chunk.tensors and len(chunk.tensors[0]) < self._capacity:
-            # In place, for the chunk's other blocks too.
+        # In place, for the chunk's other blocks too.
+        if self._moves_stacks:
+            chunk.tensors[:] = [moved(each, self._capacity) for each in chunk.tensors]
+        elif self._capacity and chunk.tensors and len(chunk.tensors[0]) < self._capacity:
             chunk.tensors[:] = [graphs.adopt(padded(np.asarray(each), self._capacity)) for each in chunk.tensors]
         bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
         outputs = graphs.call_flat(self._function, [bounds, *components(chunk.tensors)])
@@ -87,14 +107,28 @@ def can_fuse(trace: Trace, collect: bool) -> bool:
     if trace.is_ruined_by_xla:  # inside a loop, its convolutions are slower again
         return False
     dense = all(isinstance(spec, tf.TensorSpec) for spec in trace.output_specs)
-    return dense and (not collect or output_capacity(trace) > 1)
+    return dense and not trace.compiles_only_alone and (not collect or output_capacity(trace) > 1)
 
 
 def output_capacity(trace: Trace) -> int:
     specs = trace.output_specs
     if not all(isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined() for spec in specs):
         return 1
+    return _capacity_for(specs)
+
+
+def _capacity_for(specs: Sequence[tf.TensorSpec]) -> int:
     return stack_capacity([Form(spec.dtype, tuple(spec.shape)) for spec in specs])
+
+
+def _front_of_each(halves: Halves, bounds: tf.Tensor, stacks: Sequence[tf.Tensor], capacity: int) -> list[tf.Tensor]:
+    """Run the front of a block's steps, and return its results as stacks of one length."""
+    handed, *_ = _loop(lambda batch: (halves.front(batch), tf.constant(True)), halves.specs, bounds, stacks, False, 1)
+    paddings = [[[0, capacity - (bounds[1] - bounds[0])], *[[0, 0]] * spec.shape.rank] for spec in halves.specs]
+    return [
+        tf.ensure_shape(tf.pad(stack, padding), [capacity, *spec.shape])
+        for stack, padding, spec in zip(handed, paddings, halves.specs, strict=True)
+    ]
 
 
 def _restore(saved: Sequence[tuple[tf.Variable, tf.Tensor]]) -> None:

@@ -57,6 +57,8 @@ class Trace:
         self.verdict = xla_rule.XlaVerdict()
         self.is_ruined_by_xla = False
         """Whether XLA is forced on a step that it makes far slower."""
+        self.compiles_only_alone = False
+        """Whether XLA has refused it in a loop, where no value of the batch can be a constant."""
         self.guards = xla_guards.guards_for(jit)
         self._tree: nests.Tree = None
         self._is_tensor: list[bool] = []

@@ -23,11 +23,29 @@ _MOST_ELEMENTS_TO_JOIN = 1 << 14
 
 def guarded_call(function: Any, tensors: Sequence[tf.Tensor], guards: Guards) -> Guarded:
     """Call a concrete function with its guards. The caller must still check the variables that it writes."""
-    captured = [tf.convert_to_tensor(tensor) for tensor in function.captured_inputs]
-    outputs, sound = copy_graph(function.graph, [*tensors, *captured], guards)
+    return finish(function, needed(function.graph), Copies.of_inputs(function, tensors), guards)
+
+
+def finish(function: Any, ops: Iterable[tf.Operation], copies: "Copies", guards: Guards) -> Guarded:
+    """The same, where only these ops are left to copy."""
+    sound = _copy_ops(ops, copies, guards)
+    outputs = list(map(copies.of, function.graph.outputs))
     if Guards.VALUES in guards:
         sound &= _all(xla_guards.ordinary(output) for output in outputs if output.dtype.is_floating)
     return tf.nest.pack_sequence_as(function.structured_outputs, outputs, expand_composites=True), sound
+
+
+class Copies(dict[tf.Operation, list[tf.Tensor]]):
+    """The outputs of each op's copy."""
+
+    @classmethod
+    def of_inputs(cls, function: Any, tensors: Sequence[Any]) -> "Copies":
+        given = zip(function.graph.inputs, [*tensors, *function.captured_inputs], strict=True)
+        return cls({placeholder.op: [argument] for placeholder, argument in given})
+
+    def of(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Return a tensor's copy in the present graph, which captures only what it reads."""
+        return graphs.captured(self[tensor.op][tensor.value_index])
 
 
 def all_finite(variables: Iterable[tf.Variable]) -> tf.Tensor:
@@ -47,20 +65,25 @@ def _all(conditions: Iterable[tf.Tensor]) -> tf.Tensor:
 
 def copy_graph(graph: Any, arguments: Sequence[tf.Tensor], guards: Guards) -> Guarded:
     """Copy a function's graph. A bad value may still be in the outputs, as a NaN or an infinity."""
-    copies = {placeholder.op: [argument] for placeholder, argument in zip(graph.inputs, arguments, strict=True)}
+    copies = Copies({placeholder.op: [each] for placeholder, each in zip(graph.inputs, arguments, strict=True)})
+    sound = _copy_ops(needed(graph), copies, guards)
+    return list(map(copies.of, graph.outputs)), sound
+
+
+def _copy_ops(ops: Iterable[tf.Operation], copies: Copies, guards: Guards) -> tf.Tensor:
     conditions: list[tf.Tensor] = []
-    for op in _needed(graph):
-        inputs = [copies[tensor.op][tensor.value_index] for tensor in op.inputs]
+    for op in ops:
+        inputs = list(map(copies.of, op.inputs))
         if copy_nested := _NESTED.get(op.type):
             copies[op], sound = copy_nested(op, inputs, guards)
             conditions.append(sound)
         else:
             conditions += xla_guards.conditions(op, inputs, guards)
             copies[op] = xla_guards.apply(op, inputs, guards)
-    return [copies[tensor.op][tensor.value_index] for tensor in graph.outputs], _all(conditions)
+    return _all(conditions)
 
 
-def _needed(graph: Any) -> Iterator[tf.Operation]:
+def needed(graph: Any) -> Iterator[tf.Operation]:
     """Yield the ops that the graph would run, each after its inputs. Stateful ones keep their order."""
     last = {tensor.op for tensor in graph.outputs}
     done = {placeholder.op for placeholder in graph.inputs}

@@ -4,13 +4,13 @@ It reads the graph and the device, never the clock, so that a seeded program alw
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import tensorflow as tf
 
-from safetrain._private import graphs
-from safetrain.tracing import xla_copy, xla_guards, xla_ops
+from safetrain._private import datasets, graphs
+from safetrain.tracing import front, xla_copy, xla_guards, xla_ops
 from safetrain.tracing.devices import has_gpu
 
 _LOOPS = ("While", "StatelessWhile")
@@ -24,6 +24,7 @@ _GUESSED_TRIPS = 10
 # some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
 _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
+_LEAST_STEPS_ON_A_GPU = 3_000  # it also tunes its kernels there, at a cost that hasn't been measured
 # The graph spreads a large op over the cores, so beyond so many elements, fusing it saves only a share.
 _ELEMENTS_FOR_ONE_CORE = 1 << 15
 _SHARE_THAT_FUSING_SAVES = 0.25
@@ -40,14 +41,20 @@ class XlaVerdict:
     obstacle: str | None = None
     """Why not to compile, as the end of a sentence."""
     steps_to_repay: int = 0
+    front: frozenset[str] = frozenset()
+    """The names of the ops that run on the graph, before the compiled rest."""
 
 
 def judge(graph: tf.Graph) -> XlaVerdict:
-    on_cpu = not has_gpu()
+    if not (on_cpu := not has_gpu()) and datasets.is_serial():
+        return XlaVerdict("op determinism is on, under which Keras doesn't compile either")
     ops = overhead = fusible = spread = looped = products = 0
-    for op, calls, place in _walk(graph, 1, "top"):
-        if place != "compiled" and (obstacle := _obstacle(op, place, on_cpu)):
-            return XlaVerdict(obstacle)
+    blocked = {op: obstacle for op in graph.get_operations() if (obstacle := _first_obstacle(op, on_cpu))}
+    texts = [op for op in graph.get_operations() if op.type == "Placeholder" and op.outputs[0].dtype == tf.string]
+    ahead = front.find(graph, [*blocked, *texts]) if on_cpu and blocked else frozenset()
+    if blocked and not ahead:
+        return XlaVerdict(next(iter(blocked.values())))
+    for op, calls, place in _walk((op for op in graph.get_operations() if op.name not in ahead), 1, "top"):
         ops += 1
         written = calls * _elements_written(op)
         looped += written if calls > 1 else 0
@@ -63,7 +70,10 @@ def judge(graph: tf.Graph) -> XlaVerdict:
     if on_cpu and graphs.captured_bytes(graph) > _MOST_VARIABLE_BYTES:
         return XlaVerdict("XLA would need a second copy of the model's large variables")
     saving = overhead + fusible - (1 - _SHARE_THAT_FUSING_SAVES) * spread
-    return XlaVerdict(None, math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving)))
+    if len(ahead) > ops:
+        return XlaVerdict(next(iter(blocked.values())))
+    steps = math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving))
+    return XlaVerdict(None, steps if on_cpu else max(steps, _LEAST_STEPS_ON_A_GPU), ahead)
 
 
 def is_ruinous(graph: tf.Graph) -> bool:
@@ -74,14 +84,22 @@ def is_ruinous(graph: tf.Graph) -> bool:
     )
 
 
-def _walk(graph: tf.Graph, calls: int, place: str) -> Iterator[tuple[tf.Operation, int, str]]:
+def _first_obstacle(op: tf.Operation, on_cpu: bool) -> str | None:
+    """Return what keeps an op, or any inside it, from XLA."""
+    found = (_obstacle(each, place, on_cpu) for each, _, place in _walk([op], 1, "top") if place != "compiled")
+    return next(filter(None, found), None)
+
+
+def _walk(ops: Iterable[tf.Operation], calls: int, place: str) -> Iterator[tuple[tf.Operation, int, str]]:
     """Yield each op, how often a step runs it, and whether it is on top, nested, or compiled by the user anyway."""
-    for op in graph.get_operations():
+    for op in ops:
         yield op, calls, place
         if op.type.endswith(("While", "If", "PartitionedCall")):
             inside = "compiled" if place == "compiled" or graphs.is_compiled_call(op) else "nested"
             for inner in graphs.inner_graphs(op):
-                yield from _walk(inner, calls * ((_trips(op) or _GUESSED_TRIPS) if op.type in _LOOPS else 1), inside)
+                yield from _walk(
+                    inner.get_operations(), calls * ((_trips(op) or _GUESSED_TRIPS) if op.type in _LOOPS else 1), inside
+                )
 
 
 def _trips(loop: tf.Operation) -> int | None:

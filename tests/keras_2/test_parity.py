@@ -62,11 +62,9 @@ def probabilistic():
 def from_the_hub():
     import tensorflow_hub as hub
 
-    module = tf.Module()
-    module.kernel = tf.Variable(tf.eye(8))
-    module.__call__ = tf.function(lambda x: tf.tanh(x @ module.kernel), input_signature=[tf.TensorSpec([None, 8])])
-    module.variables_list = [module.kernel]
-    tf.saved_model.save(tf.train.Checkpoint(module=module, __call__=module.__call__, trainable_variables=[module.kernel], variables=[module.kernel]), "module")  # fmt: skip
+    kernel = tf.Variable(tf.eye(8))
+    call = tf.function(lambda x: tf.tanh(x @ kernel), input_signature=[tf.TensorSpec([None, 8])])
+    tf.saved_model.save(tf.train.Checkpoint(__call__=call, trainable_variables=[kernel], variables=[kernel]), "module")
     return classifier(hub.KerasLayer("module", trainable=True))
 
 
@@ -89,18 +87,24 @@ TABLE = {
     "compiled by XLA": (lambda: classifier(jit_compile=True), on_arrays(batch_size=8)),
     "eager": (lambda: classifier(run_eagerly=True), on_arrays(batch_size=24)),
     "frozen after compile": (frozen_after_compile, on_arrays()),
-    "both kinds of weights": (classifier, on_arrays(batch_size=8, sample_weight=WEIGHTS, class_weight={0: 1, 1: 3, 2: 0.5})),
+    "both kinds of weights": (
+        classifier,
+        on_arrays(batch_size=8, sample_weight=WEIGHTS, class_weight={0: 1, 1: 3, 2: 0.5}),
+    ),
     "epochs that cut across passes": (classifier, on_arrays(steps_per_epoch=4)),
     "arrays that run out": (classifier, on_arrays(steps_per_epoch=8, epochs=4)),
     "a data set that runs out": (classifier, lambda: {"x": batches(), "steps_per_epoch": 4}),
-    "a generator of lists": (classifier, lambda: {"x": endless(), "steps_per_epoch": 4, "class_weight": {0: 1, 1: 2, 2: 3}}),
+    "a generator of lists": (
+        classifier,
+        lambda: {"x": endless(), "steps_per_epoch": 4, "class_weight": {0: 1, 1: 2, 2: 3}},
+    ),
     "a sequence": (classifier, lambda: {"x": Rows(), "validation_data": Rows(), "steps_per_epoch": 4}),
     "a custom step": (custom, lambda: {"x": X, "y": X[:, :1], "validation_data": (X, X[:, 1:2])}),
     "recurrent layers": (recurrent, lambda: {"x": TOKENS, "y": X[:, 0], "batch_size": 16}),
     "two heads": (two_heads, lambda: {"x": [X, X], "y": {"z": X[:, 0], "y": X[:, 1]}, "sample_weight": {"y": WEIGHTS}}),
     "TensorFlow Probability": (probabilistic, lambda: {"x": X, "y": X[:, :1], "batch_size": 16}),
     "TensorFlow Hub": (from_the_hub, on_arrays()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", TABLE)

@@ -48,7 +48,11 @@ def on_a_sequence(kind, **options):
 
 
 def across_passes(kind, **options):
-    return (model := custom()), SafeTrainer(model, **options), {"x": X, "y": X[:, :1], "steps_per_epoch": 4, "batch_size": 10}  # fmt: skip
+    return (
+        (model := custom()),
+        SafeTrainer(model, **options),
+        {"x": X, "y": X[:, :1], "steps_per_epoch": 4, "batch_size": 10},
+    )
 
 
 def with_a_function(kind, **options):

@@ -1,6 +1,7 @@
 """The examples and recipes for limits and sweeps, at small sizes."""
 
 import gc
+import importlib
 import re
 import runpy
 
@@ -102,8 +103,9 @@ def test_a_snapshot_comes_back_from_an_isolated_fit():
     np.testing.assert_allclose(trainer.predict(x, verbose=0), prediction, rtol=1e-6)
 
 
-def test_the_script_for_a_mac_passes_here(capsys):
-    failures = runpy.run_path(REPOSITORY / "scripts/check_mac.py")["run_checks"]()
+def test_the_script_for_a_mac_passes_here(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    failures = importlib.import_module("checks").run(importlib.import_module("check_mac").CHECKS)
     output = capsys.readouterr().out
     assert failures == 0, output
     assert len(re.findall(r"^ok", output, re.MULTILINE)) >= 6

@@ -174,7 +174,7 @@ TABLE = [
     ("plain", "generator", "auto", "xla"),
     ("dropout and batch norm", "arrays", "auto", "xla"),
     ("dropout and batch norm", "repeated dataset", "graph", "graph"),
-    ("gaussian noise", "arrays", "auto", "graph"),
+    ("gaussian noise", "arrays", "auto", "xla"),
     ("unbuilt", "arrays", "auto", "xla"),
     ("own train_step", "repeated dataset", "auto", "xla"),
     ("own compute_loss", "arrays", "graph", "graph"),
@@ -191,7 +191,7 @@ TABLE = [
     ("sparse", "scipy", "auto", "graph"),
     ("sparse", "sparse tensor", "auto", "graph"),
     ("ragged", "ragged tensor", "auto", "graph"),
-    ("text", "strings", "auto", "graph"),
+    ("text", "strings", "auto", "xla"),
 ]
 
 

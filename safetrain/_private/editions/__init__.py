@@ -48,7 +48,9 @@ def named(package: str) -> Edition:
 
 def of(thing: Any) -> Edition:
     """Return the edition of a Keras object, or of its class. Anything else gets the default."""
-    return named("tf_keras") if issubclass(thing if isinstance(thing, type) else type(thing), _OfKeras2) else DEFAULT
+    if "tf_keras" in sys.modules and issubclass(thing if isinstance(thing, type) else type(thing), _OfKeras2):
+        return named("tf_keras")
+    return DEFAULT
 
 
 def optimizer(optimizer: Any) -> OptimizerView:

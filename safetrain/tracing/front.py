@@ -1,0 +1,81 @@
+"""The front of a step: lookups, augmentation and whatever else needs only the batch, and no weight.
+
+Where XLA can't take those ops, they run on the graph, for a whole block of steps, and hand their results to the
+compiled rest.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from safetrain._private import graphs
+from safetrain.tracing import xla_copy
+from safetrain.tracing.xla_guards import Guards
+
+_ON_SEEDS = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
+_ON_TABLES = ("LookupTableFindV2", "LookupTableSizeV2")
+
+
+def find(graph: tf.Graph, blocked: Iterable[tf.Operation]) -> frozenset[str]:
+    """Name the ops that must run before the `blocked` ones can, and those too; or none, if that is no mere front."""
+    front: set[tf.Operation] = set()
+    pending = list(blocked)
+    while pending:
+        if (op := pending.pop()) in front or op.type == "Const":
+            continue
+        if any(each.dtype == tf.resource for each in op.inputs) and not _uses_no_weight(op):
+            return frozenset()
+        front.add(op)
+        pending += [*op.control_inputs, *(each.op for each in op.inputs)]
+        # So the users of one seed keep their order, too.
+        pending += [user for each in op.outputs if not _suits_xla(each) for user in each.consumers()]
+    return frozenset(op.name for op in front if op.type != "Placeholder")
+
+
+class Halves:
+    """A trace as its front and its rest, for batches of so many `rows`."""
+
+    def __init__(self, function: Any, front: Collection[str], rows: int) -> None:
+        self._function = function
+        ops = list(xla_copy.needed(function.graph))
+        self._front = [op for op in ops if op.name in front]
+        self._rest = [op for op in ops if op.name not in front]
+        self._batch = function.graph.inputs[: len(function.graph.inputs) - len(function.captured_inputs)]
+        sources = {*self._front, *(each.op for each in self._batch)}
+        self._handed = list({each.name: each for op in self._rest for each in op.inputs if each.op in sources}.values())
+        shapes = [[rows if size is None else size for size in each.shape] for each in self._handed]
+        self.specs = [*map(tf.TensorSpec, shapes, [each.dtype for each in self._handed]), tf.TensorSpec([], tf.bool)]
+        """Those of what the front hands on. The last says whether the others truly had these shapes."""
+
+    def front(self, batch: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        copies = xla_copy.Copies.of_inputs(self._function, batch)
+        constants = {each.op: None for op in self._front for each in op.inputs if each.op.type == "Const"}
+        for op in (*constants, *self._front):
+            copies[op] = graphs.copy_op(op, list(map(copies.of, op.inputs)))
+        shaped = [_shaped(copies.of(each), spec) for each, spec in zip(self._handed, self.specs, strict=False)]
+        return [*(tensor for tensor, _ in shaped), tf.reduce_all([fits for _, fits in shaped])]
+
+    def rest(self, guards: Guards, handed: Sequence[tf.Tensor]) -> xla_copy.Guarded:
+        copies = xla_copy.Copies.of_inputs(self._function, [None] * len(self._batch))
+        for original, tensor in zip(self._handed, handed, strict=False):
+            copies.setdefault(original.op, [None] * len(original.op.outputs))[original.value_index] = tensor
+        outputs, sound = xla_copy.finish(self._function, self._rest, copies, guards)
+        return outputs, sound & handed[-1]
+
+
+def _shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tuple[tf.Tensor, Any]:
+    if tensor.shape.is_fully_defined():
+        return tensor, True
+    fits = tf.shape(tensor)[0] == spec.shape[0]
+    return tf.cond(fits, lambda: tf.reshape(tensor, spec.shape), lambda: tf.zeros(spec.shape, spec.dtype)), fits
+
+
+def _uses_no_weight(op: tf.Operation) -> bool:
+    return op.type in (*_ON_TABLES, "RngReadAndSkip") or (op.type in _ON_SEEDS and op.get_attr("dtype").is_integer)
+
+
+def _suits_xla(tensor: tf.Tensor) -> bool:
+    """It would compile anew for each shape. Tokenised text has a batch's rows, though the graph can't tell."""
+    shape = tensor.shape[1:] if (tensor.shape.rank or 0) > 1 else tensor.shape
+    return tensor.dtype not in (tf.string, tf.variant, tf.resource) and shape.is_fully_defined()
