@@ -90,9 +90,11 @@ def finish(name, folder, jit):
         return JOBS[name](folder, jit=jit)
 
 
-def kills(runs=40, kills_a_run=5):
+KINDS = [("compiled", False), ("images", False), ("GAN", False), ("images", False), ("compiled", True)]
+
+
+def kills(runs=40, kills_a_run=5, kinds=KINDS):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
-    kinds = [("compiled", False), ("images", False), ("GAN", False), ("images", False), ("compiled", True)]
     expected = {kind: harness.fresh(finish, kind[0], None, kind[1]) for kind in set(kinds)}
     exact = mid_write = 0
     for run in range(runs):

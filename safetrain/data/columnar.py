@@ -41,6 +41,8 @@ class _Columnar(Storage):
 
 
 class _Polars(_Columnar):
+    """Columns of a Polars frame or series."""
+
     def __init__(self, data: Any, name: str) -> None:
         super().__init__(name)
         self._data, is_table = data, hasattr(data, "columns")
@@ -55,6 +57,8 @@ class _Polars(_Columnar):
 
 
 class _Arrow(_Columnar):
+    """Columns of an Arrow table or array."""
+
     def __init__(self, data: Any, name: str) -> None:
         super().__init__(name)
         self._data, self._is_table = data, hasattr(data, "column_names")

@@ -21,6 +21,8 @@ _PIECE_BYTES = 256 << 10
 
 
 class DenseColumn(Column):
+    """A column that is an array in memory, or a memory map."""
+
     def __init__(self, array: np.ndarray, name: str, cast: bool) -> None:
         self._array, self._buffers = array, Buffers()
         self._dtype = batch_dtype(array, name, cast)
@@ -107,6 +109,8 @@ class SparseColumn(Column):
 
 
 class RaggedColumn(Column):
+    """A column that is a ragged tensor."""
+
     def __init__(self, ragged: tf.RaggedTensor, name: str, cast: bool) -> None:
         self._splits = [np.asarray(splits) for splits in ragged.nested_row_splits]
         self._values = DenseColumn(np.asarray(ragged.flat_values), name, cast)

@@ -34,7 +34,7 @@ def _read_adopted(index: int) -> Any:
 
 
 class PyDatasetSource(StreamSource):
-    """Workers last one epoch, so that they see what `on_epoch_end` changed."""
+    """The batches of a PyDataset. Its workers last one epoch, so that they see what `on_epoch_end` changed."""
 
     def __init__(
         self,

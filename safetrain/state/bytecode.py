@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 
 class Hop(NamedTuple):
+    """One `.key` or `[key]` of an expression."""
+
     kind: Literal["attribute", "item"]
     key: Any
 

@@ -49,7 +49,7 @@ _XLA_ERRORS = (
 
 
 class _NeedsConstantsError(Exception):
-    """XLA can't compile a forced step as the body of a loop."""
+    """The sign that XLA can't compile a forced step as the body of a loop."""
 
 
 class Runner:

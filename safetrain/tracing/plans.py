@@ -52,7 +52,7 @@ class Plan:
 
 
 class Budget:
-    """XLA never frees a program, of 3 to 12 MiB, so `jit="auto"` compiles only so many in a process."""
+    """The count of XLA programs that `jit="auto"` has made. Each keeps 3 to 12 MiB for good, so there is a limit."""
 
     PROGRAMS = 16
     spent = 0

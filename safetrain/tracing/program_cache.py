@@ -12,6 +12,8 @@ from safetrain.tracing.xla_guards import Guards
 
 
 class _Key(NamedTuple):
+    """What tells one program of a trace from another."""
+
     xla: bool
     stacked: bool
     layout: Layout
@@ -19,7 +21,7 @@ class _Key(NamedTuple):
 
 
 class ProgramCache:
-    """Finds or makes the program that runs a chunk. A trace's programs go when the trace does.
+    """The programs of a step's traces, made as chunks need them. They go when their trace does.
 
     Args:
         admit: Given how many XLA programs are kept, tells whether one more may be compiled.

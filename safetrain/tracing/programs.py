@@ -32,7 +32,7 @@ class Undone:
 
 
 class Program:
-    """Runs batches `start` to `stop` of a stack through one `tf.while_loop`; or one batch, if not `stacked`.
+    """A function that runs batches `start` to `stop` of a stack in one loop; or one batch, if not `stacked`.
 
     The bounds are a tensor and the stack has a fixed capacity, so XLA compiles once, and the weights don't depend on
     where blocks end. It returns the last step's outputs; or, to `collect`, every step's, stacked.

@@ -20,7 +20,7 @@ Body = Callable[[Any], Any]
 
 
 class _Litter:
-    """Dropped graphs are reference cycles, which Python may leave alone for hundreds of MiB."""
+    """The note that graphs were dropped. They are cycles, which Python may leave alone for hundreds of MiB."""
 
     present = False
 

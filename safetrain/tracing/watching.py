@@ -84,6 +84,8 @@ class Reads:
 
 
 class _Recorder(Recorder):
+    """A recorder that sees through AutoGraph's copies."""
+
     def is_copy(self, code: types.CodeType) -> bool:
         return autograph.is_generated(code)
 
@@ -92,6 +94,8 @@ class _Recorder(Recorder):
 
 
 class _Walk(Walk):
+    """A walk that knows tensors, layers and `tf.function`s."""
+
     def __init__(self, authorship: Authorship, trace: Trace) -> None:
         super().__init__(authorship)
         self._graph = trace.function.graph

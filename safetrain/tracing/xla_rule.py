@@ -24,6 +24,7 @@ _GUESSED_TRIPS = 10
 # some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
 _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
+_LEAST_OPS_BEHIND_A_FRONT = 30  # more than it has itself
 _LEAST_STEPS_ON_A_GPU = 3_000  # it also tunes its kernels there, at a cost that hasn't been measured
 # The graph spreads a large op over the cores, so beyond so many elements, fusing it saves only a share.
 _ELEMENTS_FOR_ONE_CORE = 1 << 15
@@ -38,6 +39,8 @@ _MOST_VARIABLE_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class XlaVerdict:
+    """What the rule says of one trace."""
+
     obstacle: str | None = None
     """Why not to compile, as the end of a sentence."""
     steps_to_repay: int = 0
@@ -70,7 +73,7 @@ def judge(graph: tf.Graph) -> XlaVerdict:
     if on_cpu and graphs.captured_bytes(graph) > _MOST_VARIABLE_BYTES:
         return XlaVerdict("XLA would need a second copy of the model's large variables")
     saving = overhead + fusible - (1 - _SHARE_THAT_FUSING_SAVES) * spread
-    if len(ahead) > ops:
+    if ahead and ops < len(ahead) + _LEAST_OPS_BEHIND_A_FRONT:
         return XlaVerdict(next(iter(blocked.values())))
     steps = math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving))
     return XlaVerdict(None, steps if on_cpu else max(steps, _LEAST_STEPS_ON_A_GPU), ahead)

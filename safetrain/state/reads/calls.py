@@ -16,6 +16,8 @@ Hook = Callable[[types.FrameType, str, Any], None]
 
 @dataclass
 class Call:
+    """One call of a function of the user's, with the values that it could reach."""
+
     code: types.CodeType
     namespace: dict[str, Any]
     values: dict[str, Reference]
@@ -27,7 +29,7 @@ class Call:
 
 
 class Recorder:
-    """Collects the calls on each thread that is `listening`."""
+    """The collector of the calls on each thread that is `listening`."""
 
     def __init__(self, authorship: Authorship) -> None:
         self._authorship = authorship

@@ -22,6 +22,8 @@ class Link(NamedTuple):
 
 
 class Expression(NamedTuple):
+    """A name that some code reads, and the links that it follows from there."""
+
     scope: Literal["global", "local", "module"]
     root: str
     links: tuple[Link, ...] = ()
@@ -32,6 +34,8 @@ class Expression(NamedTuple):
 
 
 class Analysis(NamedTuple):
+    """All that one piece of code reads and assigns."""
+
     expressions: tuple[Expression, ...]
     loose_names: frozenset[str]
     """Attributes that it reads of something else, such as a call's result."""
@@ -40,6 +44,8 @@ class Analysis(NamedTuple):
 
 
 class _Op(NamedTuple):
+    """One bytecode instruction, in a form that all Python releases share."""
+
     name: str
     argument: Any = None
     effect: int = 0

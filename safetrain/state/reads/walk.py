@@ -33,7 +33,7 @@ _library_attribute, _library_item = lookups.by_library(getattr), lookups.by_libr
 
 
 class Walk:
-    """Follows each expression of each call as far as it can.
+    """A walk that follows each expression of each call as far as it can.
 
     Where the trail is lost, as when an object is returned or put in a list, that object is *loose*: all its items
     count as read, and so does each attribute whose name the code reads of something unknown.

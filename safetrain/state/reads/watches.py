@@ -20,7 +20,7 @@ _PIECE_BYTES = 256 << 10
 
 
 class Watch(abc.ABC):
-    """It keeps its holder alive only if that can't be held weakly. Once the holder is gone, nothing differs."""
+    """A value that a trace has read. Its holder is held weakly if it can be; once that is gone, nothing differs."""
 
     def __init__(self, name: str, holder: Any) -> None:
         self.name, self.holder = name, reference(holder)
@@ -37,6 +37,8 @@ class Watch(abc.ABC):
 
 
 class ValueWatch(Watch):
+    """A watch on one attribute or item."""
+
     def __init__(self, name: str, holder: Any, lookup: Lookup, key: Any, value: Any) -> None:
         super().__init__(name, holder)
         self._lookup, self._key, self._then = lookup, key, reference(value)
