@@ -130,6 +130,9 @@ def composed(count=500):
         silent = [each for each in kind if not (each.is_exact or each.warnings)]
         counts = sum(each.is_exact for each in kind), sum(bool(each.warnings) for each in kind), len(silent)
         harness.row(name, len(kind), *counts)
+    for seed, each in enumerate(outcomes):
+        if not (each.is_exact or each.warnings):
+            print(f"Seed {seed} was neither: {each.program}")
 
 
 def endless(folder, steps):

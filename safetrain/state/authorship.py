@@ -13,7 +13,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Authorship:
-    """The judge of whose code is whose: it is the user's unless installed, or if one of the `roots` is in its package."""
+    """The judge of code: it is the user's unless installed. A package that a root comes from is the user's too."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._packages = {_package(getattr(root, "__func__", root)) for root in roots if inspect.isroutine(root)}

@@ -105,10 +105,10 @@ def test_caches_in_memory_are_found_with_their_lengths(build, expected, tmp_path
 
 @pytest.mark.skipif(not counters.onednn_is_on(), reason="without oneDNN there is no pool")
 def test_the_pool_counts_a_large_tensor_when_onednn_is_on():
-    before, _ = counters.tensor_pool()
     tensor = tf.ones(2**22) * 2
-    now, peak = counters.tensor_pool()
-    assert now - before == pytest.approx(counters.tensor_bytes(tensor), abs=2**22)
+    size, (now, peak) = counters.tensor_bytes(tensor), counters.tensor_pool()
+    del tensor
+    assert size <= now - counters.tensor_pool()[0] < 2 * size  # the pool may give it a larger piece that was free
     assert peak >= now
 
 
