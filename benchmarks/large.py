@@ -1,7 +1,7 @@
 """Training speed and memory on models of real size, beside model.fit, Keras on JAX, and PyTorch.
 
     python benchmarks/large.py [--tables TABLE ...] [--workloads NAME ...] [--rounds 5]
-                               [--jax PYTHON] [--torch PYTHON] [--save FILE]
+                               [--jax PYTHON] [--torch PYTHON] [--xla-on-convolutions] [--save FILE]
 
     steady   a step once warm, and the start before it
     plans    jit="auto" beside jit=False and jit=True
@@ -33,6 +33,8 @@ FORCED = {"`jit=False`": False, "`jit=True`": True}
 WORKLOADS = LARGE | RECURRENT
 # A way that takes this many times as long as default `fit` has shown enough after one turn.
 HOPELESS = 2.5
+# On a CPU, XLA takes many minutes over these, and JAX is XLA too.
+CONVOLUTIONAL = ("resnet20", "mobilenet", "text_cnn")
 
 
 def commands(name, args, scratch):
@@ -43,11 +45,13 @@ def commands(name, args, scratch):
         return [python, ROOT / "benchmarks/large_keras.py", name, json.dumps(options)], backend
 
     ways = {DEFAULT: with_keras({}), OURS: with_keras({"trainer": {}})}
+    tries_xla = name not in CONVOLUTIONAL or args.xla_on_convolutions
     if "plans" in args.tables:
-        ways |= {label: with_keras({"trainer": {"jit": jit}}) for label, jit in FORCED.items()}
+        ways |= {label: with_keras({"trainer": {"jit": jit}}) for label, jit in FORCED.items() if tries_xla or not jit}
     if "steady" in args.tables:
-        ways[XLA] = with_keras({"compile": {"jit_compile": True}})
-        if args.jax:
+        if tries_xla:
+            ways[XLA] = with_keras({"compile": {"jit_compile": True}})
+        if args.jax and tries_xla:
             ways[JAX] = with_keras({}, args.jax, "jax")
         if args.torch and name in LARGE:
             np.savez(data := scratch / "data.npz", **dict(zip("xy", work.data())))
@@ -85,7 +89,7 @@ def in_turns(name, args):
 
 
 def best(ways, labels):
-    return min((ways[label]["steps"] for label in labels), key=statistics.median)
+    return min((ways[label]["steps"] for label in labels if label in ways), key=statistics.median)
 
 
 def speedup(theirs, ours):
@@ -114,8 +118,8 @@ def steady(results):
 def plans(results):
     heading("ms a step", "workload", '`jit="auto"`', *FORCED, "time over the best forced")
     for name, ways in results.items():
-        steps = [ways[label]["steps"] for label in (OURS, *FORCED)]
-        row(name, *(spread(each, 0) for each in steps), f"**{ratio(steps[0], best(ways, FORCED)):.2f}×**")
+        cells = [spread(ways[label]["steps"], 0) if label in ways else "" for label in (OURS, *FORCED)]
+        row(name, *cells, f"**{ratio(ways[OURS]['steps'], best(ways, FORCED)):.2f}×**")
 
 
 def peak_mib(name, is_ours):
@@ -142,6 +146,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jax", metavar="PYTHON")
     parser.add_argument("--torch", metavar="PYTHON")
+    parser.add_argument("--xla-on-convolutions", action="store_true")
     parser.add_argument("--save", type=Path, metavar="FILE")
     args = parser.parse_args()
     if timed := [table for table in args.tables if table in TIMED]:

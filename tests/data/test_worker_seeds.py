@@ -7,6 +7,7 @@ import pytest
 
 from safetrain import SafeTrainer
 from safetrain.data.sources import Batching, seed_of_fit
+from safetrain.errors import SafeTrainWarning
 from tests.zoo import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -72,3 +73,25 @@ def test_a_resumed_fit_gets_the_draws_of_an_unbroken_one():
 def test_each_predict_draws_anew():
     trainer, dataset = SafeTrainer(keras.Sequential([keras.layers.Identity()])), Noisy()
     assert len(np.unique([trainer.predict(dataset, verbose=0) for _ in range(2)])) == 42
+
+
+def test_a_generator_in_a_closure_is_seeded_for_each_batch_and_its_race_is_warned_of():
+    def made(**options):
+        rng = np.random.default_rng(0)
+
+        class Closing(keras.utils.PyDataset):
+            augment = None
+
+            def __len__(self):
+                return 6
+
+            def __getitem__(self, index):
+                return self.augment().astype("float32")
+
+        (dataset := Closing(workers=2, **options)).augment = lambda: rng.integers(10**6, size=(1, 1))
+        return dataset
+
+    seen = draws(SafeTrainer(Recorder()), made(use_multiprocessing=True))
+    assert len(set(seen)) == len(seen) > 6
+    with pytest.warns(SafeTrainWarning, match="several threads"):
+        draws(SafeTrainer(Recorder(), checkpoint_dir="run"), made())
