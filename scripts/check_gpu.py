@@ -27,9 +27,9 @@ FAMILIES = {
 }
 
 
-def model_of(family, *more):
+def model_of(family, dropout=0.0):
     keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input(X.shape[1:]), *FAMILIES[family](), *more, layers.Dense(1)])
+    model = keras.Sequential([keras.Input(X.shape[1:]), *FAMILIES[family](), layers.Dropout(dropout), layers.Dense(1)])
     model.compile("sgd", "mse")
     return model
 
@@ -76,7 +76,7 @@ def a_split_batch_trains_as_a_whole_one():
 
 def a_resumed_run_ends_where_a_calm_one_does():
     def train(folder, epochs):
-        model = model_of("dense", layers.Dropout(0.2))
+        model = model_of("dense", dropout=0.2)
         with contextlib.redirect_stderr(io.StringIO()):
             SafeTrainer(model, checkpoint_dir=folder).fit(X, Y, 64, epochs=epochs, verbose=0)
         return model

@@ -44,9 +44,10 @@ def handed(monkeypatch):
 
 
 def compiled_rows():
-    """Each model of the parity table once, and each kind of input."""
-    rows = [getattr(row, "values", row)[:2] for row in test_parity.TABLE if not hasattr(row, "marks")]
-    return [row for row in dict.fromkeys(rows) if row[0] not in ("sparse", "ragged", "run_eagerly")]
+    """Each model of the parity table once, and the plain one on each kind of input. An LSTM would ask for cuDNN."""
+    rows = [row[:2] for row in test_parity.TABLE if not hasattr(row, "marks")]
+    once = {(model, given if model == "plain" else None): (model, given) for model, given in rows}
+    return [row for row in once.values() if row[0] not in ("sparse", "ragged", "run_eagerly", "lstm")]
 
 
 @pytest.mark.slow
@@ -55,7 +56,7 @@ def compiled_rows():
 def test_the_parity_table(model, given):
     results = []
     for wrap, trained in zip((SafeTrainer, lambda model: model), twins(test_parity.MODELS[model])):
-        trained.jit_compile = model not in ("text", "lstm")  # as Keras chooses
+        trained.jit_compile = model != "text"  # as Keras chooses
         arguments = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0, **test_parity.INPUTS[given]()}
         results.append((wrap(trained).fit(**arguments).history, trained.get_weights()))
     assert_close(*results, 2e-3 if model == "mixed precision" else 1e-4)
