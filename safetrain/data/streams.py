@@ -44,7 +44,7 @@ class Prepare(NamedTuple):
 # A slow source hands over what it has after this long, so that the bar, the guard and Ctrl-C stay alive.
 _COLLECT_SECONDS = 0.05
 _JOIN_SECONDS = 5.0
-_SECONDS_TO_END_A_WAIT = 1.0
+_TRIES_TO_END_A_WAIT = 12  # and no time limit, which one garbage collection could use up
 _STILL_READING = "The pipeline can't be cancelled, and goes on reading until this process ends."
 
 
@@ -90,8 +90,7 @@ class StreamSource(Source):
         self._races_with_hooks = False
         self._trim = Trimmer()
         self._puller: int | None = None
-        self._wait_ended: float | None = None
-        self._is_stuck = False
+        self._wait_ended = self._is_stuck = False
 
     @abc.abstractmethod
     def _open(self) -> Iterator[Any]:
@@ -113,7 +112,7 @@ class StreamSource(Source):
             self._trim()
 
     def end_wait(self) -> None:
-        self._wait_ended = time.monotonic()
+        self._wait_ended = True
         self._break_in()
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
@@ -139,11 +138,12 @@ class StreamSource(Source):
         return self._reader.submit(functools.partial(_on, graphs.requested_device(), job))
 
     def _result(self, future: Future[Any]) -> Any:
+        tries = itertools.count()
         while not _is_done_within(future, _COLLECT_SECONDS):
-            if self._wait_ended and time.monotonic() > self._wait_ended + _SECONDS_TO_END_A_WAIT:
+            if self._wait_ended and next(tries) == _TRIES_TO_END_A_WAIT:
                 self._is_stuck = True
                 raise WaitEnded(_STILL_READING)
-            if self._wait_ended:  # on a busy machine, the first attempt may come too early
+            if self._wait_ended:
                 self._break_in()
         return future.result()
 

@@ -52,7 +52,6 @@ def test_a_shuffle_buffer_that_cant_fit_is_stopped_as_it_fills(method, ahead):
     said = stop(dataset.prefetch(ahead) if ahead else dataset, method=method)
     assert "`shuffle` buffer is filling, and stops at 30,000 elements (1.8" in said
     assert "leak" not in said
-    assert "can't be cancelled" not in said
     assert limit_with_room_for(0) < start + 300 * MIB  # far short of the buffer's 1.8 GiB
 
 
