@@ -28,9 +28,9 @@ def whole_run(name, is_ours):
     return time.perf_counter() - started
 
 
-def speed(rounds=3):
+def speed(rounds=3, *names):
     harness.heading("Seconds", "workload", "SafeTrainer", "its own `fit`", "speed")
-    for name in ("small_mlp", "lstm"):
+    for name in names or ("small_mlp", "lstm"):
         ways = {is_ours: (whole_run, name, is_ours) for is_ours in (True, False)}
         results = [harness.one_round(ways, number) for number in range(int(rounds))]
         ours, theirs = ([each[way] for each in results] for way in ways)

@@ -130,6 +130,19 @@ def test_xla_draws_the_dropout_of_the_models_own_fit():
     assert_close(ours.get_weights(), theirs.get_weights())
 
 
+def test_recurrent_layers_are_compiled_in_a_long_run(long_runs):
+    def make():
+        model = keras.Sequential([layers.Masking(), layers.LSTM(3, dropout=0.2), layers.Dense(1)])
+        model.compile("adam", "mse")
+        return model
+
+    ours, theirs = seeded(make), seeded(make)
+    for owner in (trainer := SafeTrainer(ours), theirs):
+        owner.fit(TOKENS[..., None] / 9, X[:, 0], 16, epochs=2, shuffle=False, verbose=0)
+    assert trainer.plan.mode == "xla", trainer.plan
+    assert_close(ours.get_weights(), theirs.get_weights())
+
+
 class Log(callbacks.Callback):
     def __init__(self):
         super().__init__()

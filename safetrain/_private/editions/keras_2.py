@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from safetrain._private.editions import keras_2_optimizers
 from safetrain._private.editions.habits import Extras, Habits, Loading
 from safetrain._private.editions.keras_3 import Edition, OptimizerView, Scope, shell_of
 
+backend = Module("tf_keras.src.backend")
 gru_lstm_utils = Module("tf_keras.src.layers.rnn.gru_lstm_utils")
 training = Module("tf_keras.src.engine.training")
 training_utils = Module("tf_keras.src.engine.training_utils")
@@ -197,8 +199,12 @@ def _later_parameters(name: str) -> list[str]:
 
 @needed
 def _inline_recurrent_layers() -> Callable[[], None]:
-    """An LSTM or a GRU makes two functions, and leaves the choice to the graph optimizer. Take the CPU's."""
+    """An LSTM or a GRU makes two functions, and leaves the choice to the graph optimizer. Take the CPU's.
+
+    Its loop over time also gets the bound that it has under XLA, without which `jit="auto"` couldn't compile it.
+    """
     wrap, register = gru_lstm_utils.generate_defun_backend, gru_lstm_utils.function_register
+    utilities = backend.control_flow_util
 
     def is_ours() -> bool:
         return (graph := scopes.mark(Keras2)) is not None and graphs.is_building(graph)
@@ -209,7 +215,18 @@ def _inline_recurrent_layers() -> Callable[[], None]:
     def unregistered(*args: Any, **kwargs: Any) -> Any:
         return None if is_ours() else register(*args, **kwargs)
 
-    names = vars(gru_lstm_utils.imported)
+    def is_for_xla(graph: tf.Graph) -> bool:
+        return is_ours() or utilities.GraphOrParentsInXlaContext(graph)
+
+    def undo() -> None:
+        vars(gru_lstm_utils.imported).update(generate_defun_backend=wrap, function_register=register)
+        backend.imported.control_flow_util = utilities
+
     leave_alone = tf.autograph.experimental.do_not_convert
-    names.update(generate_defun_backend=leave_alone(unwrapped), function_register=leave_alone(unregistered))
-    return lambda: names.update(generate_defun_backend=wrap, function_register=register)
+    vars(gru_lstm_utils.imported).update(
+        generate_defun_backend=leave_alone(unwrapped), function_register=leave_alone(unregistered)
+    )
+    # Only the back end's own reference, since its loop is the one thing there that asks.
+    bounding = types.SimpleNamespace(**{**vars(utilities), "GraphOrParentsInXlaContext": is_for_xla})
+    backend.imported.control_flow_util = bounding
+    return undo
