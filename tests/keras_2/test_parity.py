@@ -132,7 +132,7 @@ def test_xla_draws_the_dropout_of_the_models_own_fit():
 
 def test_recurrent_layers_are_compiled_in_a_long_run(long_runs):
     def make():
-        model = keras.Sequential([layers.Masking(), layers.LSTM(3, dropout=0.2), layers.Dense(1)])
+        model = keras.Sequential([keras.Input((6, 1)), layers.Masking(), layers.LSTM(3, dropout=0.2), layers.Dense(1)])
         model.compile("adam", "mse")
         return model
 
