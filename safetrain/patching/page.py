@@ -59,7 +59,7 @@ def _models(calls: Sequence[Any]) -> str:
         (
             *key,
             *(f"{sum(call[count] for call in group):,}" for count in ("calls", "steps")),
-            f"{sum(sum(call['seconds'].values()) for call in group):,.1f} s",
+            f"{sum(sum(call['seconds'].values()) for call in group):,.1f}\N{NO-BREAK SPACE}s",
             group[-1]["plan"],
         )
         for key, group in grouped.items()
