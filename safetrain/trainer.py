@@ -332,7 +332,11 @@ class SafeTrainer:
     def _landing(self) -> dict[str, Callable[..., Any]]:
         """Return the methods that take the place of Keras's, while one of the model's own runs."""
         ours = [name for name in keras_methods.NAMES if self._runners.model_behind(name) is not None]
-        return {name: functools.partial(self._call_ours, getattr(SafeTrainer, name).__wrapped__) for name in ours}
+        return {name: self._ours(name) for name in ours}
+
+    def _ours(self, name: str) -> Callable[..., Any]:
+        """Return one of the six methods, without its detour through the model's own."""
+        return functools.partial(self._call_ours, getattr(SafeTrainer, name).__wrapped__)
 
     def _call_own(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         methods = self._landing()

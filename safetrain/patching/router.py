@@ -37,7 +37,7 @@ class KeptTrainer(SafeTrainer):
         self._quick_work = 0.0
 
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
-        return self._call_ours(getattr(SafeTrainer, name).__wrapped__, *args, **kwargs)
+        return self._ours(name)(*args, **kwargs)
 
     @contextlib.contextmanager
     def _series(self, given: FitArguments) -> Iterator[Series]:

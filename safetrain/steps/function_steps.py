@@ -118,9 +118,9 @@ class FunctionStep(Step):
         return self._optimizers
 
     def finalize(self) -> None:
-        for optimizer in map(editions.optimizer, self._optimizers):
-            if optimizer.is_built:
-                weights = [each for owner in self.scan().owners.values() for each in variables_of(owner)]
+        if built := [each for each in map(editions.optimizer, self._optimizers) if each.is_built]:
+            weights = [each for owner in self.scan().owners.values() for each in variables_of(owner)]
+            for optimizer in built:
                 optimizer.finalize(optimizer.optimized(weights))
 
     def in_order(self, logs: Logs) -> Any:

@@ -75,6 +75,7 @@ class Runner:
         self._capacity = self._pace = 1
         self._stale_after_hooks = 0
         self._just_tripped = False
+        self._has_gpu = has_gpu()  # another device gets another runner
         self._layouts: Sequence[Layout] = ()
         self._around_tracing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
@@ -245,7 +246,7 @@ class Runner:
 
     def _run_traced(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
         if chunk.stacked and not self._fuses(trace):
-            if has_gpu():
+            if self._has_gpu:
                 chunk.tensors[:] = map(moved, chunk.tensors)
             for index in range(chunk.start, chunk.stop):
                 yield from self._run_traced(trace, Chunk(chunk.layout, chunk.batch(index)), xla)
@@ -268,7 +269,7 @@ class Runner:
         """A GPU would be handed a whole stack for each step, if hooks or changing shapes keep the blocks short."""
         if not can_fuse(trace, self._collect):
             return False
-        if not has_gpu():
+        if not self._has_gpu:
             return True
         varies = self._options.buckets or not all(is_static(each.layout) for each in self.traces)
         return not (self._watcher or varies)

@@ -17,7 +17,7 @@ _ON_SEEDS = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
 _ON_TABLES = ("LookupTableFindV2", "LookupTableSizeV2")
 
 
-def find(graph: tf.Graph, blocked: Iterable[tf.Operation]) -> frozenset[str]:
+def find(blocked: Iterable[tf.Operation]) -> frozenset[str]:
     """Name the ops that must run before the `blocked` ones can, and those too; or none, if that is no mere front."""
     front: set[tf.Operation] = set()
     pending = list(blocked)

@@ -54,7 +54,7 @@ def judge(graph: tf.Graph) -> XlaVerdict:
     ops = overhead = fusible = spread = looped = products = 0
     blocked = {op: obstacle for op in graph.get_operations() if (obstacle := _first_obstacle(op, on_cpu))}
     texts = [op for op in graph.get_operations() if op.type == "Placeholder" and op.outputs[0].dtype == tf.string]
-    ahead = front.find(graph, [*blocked, *texts]) if on_cpu and blocked else frozenset()
+    ahead = front.find([*blocked, *texts]) if on_cpu and blocked else frozenset()
     if blocked and not ahead:
         return XlaVerdict(next(iter(blocked.values())))
     for op, calls, place in _walk((op for op in graph.get_operations() if op.name not in ahead), 1, "top"):

@@ -136,9 +136,10 @@ class Edition:
 
     def parts_to_build(self, owner: Any) -> list[Any]:
         """Return an optimizer, or a model's optimizer, loss and metrics, if they build inside their first trace."""
-        parts = [owner, *(getattr(owner, name, None) for name in ("optimizer", "_compile_loss", "_compile_metrics"))]
-        kinds = keras.Optimizer, keras.Loss, keras.Metric
-        return [part for part in parts[not isinstance(owner, keras.Optimizer) :] if isinstance(part, kinds)]
+        if isinstance(owner, keras.Optimizer):
+            return [owner]
+        parts = (getattr(owner, name, None) for name in ("optimizer", "_compile_loss", "_compile_metrics"))
+        return [part for part in parts if isinstance(part, (keras.Optimizer, keras.Loss, keras.Metric))]
 
     def before_trace(self, owner: Any) -> None:
         """Make what earlier traces have left on a model or an optimizer the same for each."""
