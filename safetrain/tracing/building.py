@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain._private import editions, graphs
+from safetrain._private import editions, graphs, handles
 from safetrain.state.variables import raw
 
 
@@ -31,7 +31,7 @@ def built_eagerly(owners: Iterable[Any]) -> Iterator[None]:
 
 @tf.autograph.experimental.do_not_convert
 def _build(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with graphs.eagerly():
+    with graphs.eagerly(), handles.sharing_kernels():
         given = map(raw, keras.tree.flatten([args, kwargs]))
         # Weights that this very trace has made get their values only when it ends.
         if all(each.is_initialized() for each in given if isinstance(each, tf.Variable)):

@@ -17,6 +17,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
 from safetrain import SafeTrainer
+from safetrain._private import handles
 from safetrain.data import layout
 from safetrain.memory import live_heap
 from safetrain.testing import assert_no_leak
@@ -186,6 +187,25 @@ def test_a_callback_is_flat_that_leaks_under_keras(callback):
     assert mib_an_epoch(SafeTrainer) < 0.02
     if mib_an_epoch(lambda model: model) < 0.04:
         pytest.skip("model.fit no longer leaks here, so the cure in loop/fit.py can go")
+
+
+@pytest.mark.skipif(live_heap() is None, reason="needs malloc's statistics")
+def test_compiling_again_and_again_is_flat_and_grows_if_each_slot_has_its_own_kernel(monkeypatch):
+    model = keras.Sequential([keras.Input(X.shape[1:]), *(keras.layers.Dense(2) for _ in range(4))])
+    trainer = SafeTrainer(model)
+
+    def mib_a_round():
+        heap = []
+        for _ in range(6):
+            model.compile("adam", "mse")
+            trainer.fit(X[:4], np.ones((4, 2)), verbose=0)
+            heap.append(heap_mib())
+        return statistics.median(np.diff(heap[1:]))
+
+    flat = mib_a_round()
+    assert model.optimizer.variables[-1].value.name.startswith(f"{model.optimizer.name}/")
+    monkeypatch.setattr(handles, "sharing_kernels", contextlib.nullcontext)
+    assert flat < 0.12 < 0.25 < mib_a_round()
 
 
 def test_repeated_calls_do_not_leak_and_keeping_their_results_does(trainer):
