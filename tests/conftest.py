@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -11,6 +12,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare each garbage collection the half million objects that importing TensorFlow has made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
