@@ -1,7 +1,7 @@
 """Variables that leave no kernel behind.
 
-TensorFlow keeps a kernel, some 25 KiB, for each name under which a variable was ever made. Keras numbers its optimizers,
-so each `compile` would leave one for every slot. That name is only for TensorFlow's own error messages.
+TensorFlow keeps a kernel, some 25 KiB, for each name under which a variable was ever made. Keras numbers its
+optimizers, so each `compile` would leave one for every slot. That name is only for TensorFlow's own error messages.
 """
 
 import contextlib
