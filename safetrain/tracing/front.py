@@ -24,7 +24,7 @@ def find(blocked: Iterable[tf.Operation]) -> frozenset[str]:
     while pending:
         if (op := pending.pop()) in front or op.type == "Const":
             continue
-        if any(each.dtype == tf.resource for each in op.inputs) and not _uses_no_weight(op):
+        if not _may_run_ahead(op):
             return frozenset()
         front.add(op)
         pending += [*op.control_inputs, *(each.op for each in op.inputs)]
@@ -69,6 +69,17 @@ def _shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tuple[tf.Tensor, Any]:
         return tensor, True
     fits = tf.shape(tensor)[0] == spec.shape[0]
     return tf.cond(fits, lambda: tf.reshape(tensor, spec.shape), lambda: tf.zeros(spec.shape, spec.dtype)), fits
+
+
+def _may_run_ahead(op: tf.Operation) -> bool:
+    """Tell whether an op is sure to give the same before the block's earlier steps as after them."""
+    if any(each.dtype == tf.resource for each in op.inputs):
+        return _uses_no_weight(op)
+    if op.type.startswith(("PyFunc", "EagerPyFunc")):  # Python may read the weights, with no input to show it
+        return False
+    if inner := list(graphs.inner_graphs(op)):
+        return all(_may_run_ahead(each) for graph in inner for each in graph.get_operations())
+    return not op.op_def.is_stateful or op.type == "Assert" or graphs.draws_statefully(op)
 
 
 def _uses_no_weight(op: tf.Operation) -> bool:

@@ -71,6 +71,28 @@ def test_a_front_whose_rows_vary_sends_those_steps_to_the_graph(long_runs):
     assert_close(*weights)
 
 
+PYTHON_CALLS = {
+    "py_function": lambda scale, x: tf.py_function(scale, [x], tf.float32),
+    "a stateless one": lambda scale, x: tf.numpy_function(scale, [x], tf.float32, stateful=False),
+    "in a branch": lambda scale, x: tf.cond(x[0, 0] < 9, lambda: tf.numpy_function(scale, [x], tf.float32), lambda: x),
+}
+
+
+@pytest.mark.parametrize("name", PYTHON_CALLS)
+def test_python_that_reads_the_model_never_runs_ahead_of_its_step(name, long_runs):
+    def scale(x):
+        return x * (1 + 500 * model.layers[-1].bias.numpy())
+
+    def curriculum():
+        return [layers.Lambda(lambda x: tf.ensure_shape(PYTHON_CALLS[name](scale, x), x.shape), output_shape=(1,))]
+
+    weights = []
+    for wrap in (lambda model: model, SafeTrainer):
+        wrap(model := model_behind(curriculum, Y)).fit(Y, Y, 8, epochs=2, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    assert_close(*weights)
+
+
 def test_an_error_in_the_front_is_raised(long_runs):
     strict = model_behind(
         lambda: [layers.StringLookup(vocabulary=LETTERS, num_oov_indices=0, output_mode="one_hot")], WORDS
