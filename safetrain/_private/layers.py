@@ -20,6 +20,11 @@ def in_the_back_end(name: str) -> tuple[Place, ...]:
     return ((module, name),)
 
 
+def attention_masking() -> Any:
+    """Return the function with which Keras's attention masks its scores, or None."""
+    return next((getattr(*place) for place in in_the_back_end("_apply_masks")), None)
+
+
 def logits_behind(probabilities: Any) -> Any:
     """Return what a softmax was applied to, which Keras's losses use in place of its result; or None."""
     return getattr(probabilities, "_keras_logits", None)

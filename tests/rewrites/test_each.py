@@ -1,6 +1,6 @@
 """Each rewrite gives Keras's outputs, gradients, statistics and dropout masks, over seeded shapes and settings.
 
-They rest on layers.in_the_back_end, layers.logits_behind and layers.adam_moments.
+They rest on layers.in_the_back_end, layers.attention_masking, layers.logits_behind and layers.adam_moments.
 """
 
 import keras
@@ -87,7 +87,34 @@ def test_einsum_dense_in_attention(seed):
 
     call(*map(tf.constant, inputs))
     weights = [each for each in scramble(rng, layer).weights if "key/bias" not in each.path]  # its gradient is noise
-    assert compare(with_gradients(call, weights), inputs).rewrites == {"EinsumDense"}
+    assert compare(with_gradients(call, weights), inputs).rewrites == {"EinsumDense", "attention"}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_attention(seed):
+    rng = np.random.default_rng(seed)
+    rows, asked, known, heads, width = map(int, rng.integers(2, 6, 5))
+    inputs = [2 * normal(rng, rows, length, heads, width) for length in (asked, known, known)]
+    shape = [(rows, heads, asked, known), (rows, 1, 1, known), (rows, 1, asked, 1), (asked, known), None][seed % 5]
+    mask = None if shape is None else tf.constant(rng.random(shape) < 0.5)  # some positions see nothing at all
+    how = {"scale": pick(rng, None, 0.3), "is_causal": seed % 2 == 0}
+    body = with_gradients(lambda *each: keras.ops.dot_product_attention(*each, mask=mask, **how))
+    assert compare(body, inputs).rewrites == {"attention"}
+
+
+@pytest.mark.parametrize(
+    ("key_shape", "how"),
+    [
+        ((2, 3, 2, 5), {}),
+        ((2, 3, 4, 5), {"bias": tf.range(3.0)}),
+        ((2, 3, 4, 5), {"scale": tf.constant(0.3)}),
+    ],
+    ids=["grouped heads", "a bias", "a tensor as the scale"],
+)
+def test_other_attention_is_left_to_keras(key_shape, how):
+    rng = np.random.default_rng(0)
+    inputs = [normal(rng, *shape) for shape in ((2, 3, 4, 5), key_shape, key_shape)]
+    assert not compare(with_gradients(lambda *each: keras.ops.dot_product_attention(*each, **how)), inputs).rewrites
 
 
 @pytest.mark.parametrize(
@@ -154,6 +181,7 @@ BAD_VALUES = {
     "BatchNormalization": lambda: layers.BatchNormalization(),
     "recurrent layers": lambda: layers.LSTM(3, return_sequences=True),
     "LayerNormalization": lambda: layers.LayerNormalization(),
+    "attention": lambda: layers.Lambda(lambda x: keras.ops.dot_product_attention(*[x[:, :, None]] * 3, is_causal=True)),
     "GELU": lambda: layers.Activation("gelu"),
     "cross-entropy": lambda: layers.Lambda(
         lambda x: keras.ops.sparse_categorical_crossentropy(tf.ones((4, 5)), x, from_logits=True)

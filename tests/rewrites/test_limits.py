@@ -111,6 +111,14 @@ def test_second_order_gradients_and_jacobians_of_other_layers(make, training, us
     compare(lambda x: use(lambda x: layer(x, training=training), x, weights), [X], layer.variables)
 
 
+@pytest.mark.parametrize("use", [penalty_without_tapes, jacobian])
+def test_second_order_gradients_and_jacobians_of_attention(use):
+    def attend(x):
+        return keras.ops.dot_product_attention(*[x[:, :, None]] * 3, is_causal=True)
+
+    assert not compare(lambda x: use(attend, x, None), [X], tolerance=0).rewrites
+
+
 def test_a_penalty_costs_only_the_rewrite_that_it_goes_through():
     critic, maker = built(layers.LayerNormalization()), built(layers.BatchNormalization())
     trace = compare(lambda x: penalty(critic, maker(x, training=True), [critic.gamma.value]), [X], maker.variables)

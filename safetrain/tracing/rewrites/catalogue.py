@@ -11,10 +11,21 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import scopes
-from safetrain.tracing.rewrites import adam, batch_norm, cross_entropy, einsum_dense, gelu, layer_norm, recurrent
+from safetrain.tracing.rewrites import (
+    adam,
+    attention,
+    batch_norm,
+    cross_entropy,
+    einsum_dense,
+    gelu,
+    layer_norm,
+    recurrent,
+)
 from safetrain.tracing.rewrites.site import Rewrite, Site
 
-REWRITES = tuple(each.REWRITE for each in (batch_norm, recurrent, layer_norm, einsum_dense, gelu, cross_entropy, adam))
+REWRITES = tuple(
+    each.REWRITE for each in (batch_norm, recurrent, layer_norm, einsum_dense, attention, gelu, cross_entropy, adam)
+)
 NAMES = tuple(rewrite.name for rewrite in REWRITES)
 
 
