@@ -191,6 +191,7 @@ def test_a_callback_is_flat_that_leaks_under_keras(callback):
 
 @pytest.mark.skipif(live_heap() is None, reason="needs malloc's statistics")
 def test_compiling_again_and_again_is_flat_and_grows_if_each_slot_has_its_own_kernel(monkeypatch):
+    """The cure is handles.sharing_kernels."""
     model = keras.Sequential([keras.Input(X.shape[1:]), *(keras.layers.Dense(2) for _ in range(4))])
     trainer = SafeTrainer(model)
 
