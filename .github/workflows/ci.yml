@@ -24,6 +24,7 @@ jobs:
         include:
           - { python: "3.11", command: .ci/run }
           - { python: "3.10", command: scripts/test }
+          - { python: "3.12", command: TENSORFLOW=2.18 scripts/test }
           - { python: "3.13", command: scripts/test }
     steps:
       - uses: actions/checkout@v5
