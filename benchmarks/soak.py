@@ -19,6 +19,7 @@ from safetrain.memory.tree import ProcessTree
 
 # History, and each checkpoint's copy of it, grow by a few numbers an epoch.
 FLAT_MIB_AN_HOUR = 20
+EPOCHS_A_REPORT = 100
 
 
 def soak(folder, minutes, leak):
@@ -26,10 +27,12 @@ def soak(folder, minutes, leak):
     command = [sys.executable, "-m", "safetrain", "run", "--patch", "--checkpoint-dir", f"{folder}/checkpoints"]
     command += [ROOT / "benchmarks/soak_script.py", folder, str(minutes), str(leak)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        started, tree = time.monotonic(), ProcessTree(process.pid)
-        samples = [
-            ((time.monotonic() - started) / 60, int(line), tree.usage(exact=True) / MIB) for line in process.stdout
-        ]
+        started, tree, samples = time.monotonic(), ProcessTree(process.pid), []
+        for epoch, line in enumerate(process.stdout, 1):
+            samples.append(((time.monotonic() - started) / 60, int(line), tree.usage(exact=True) / MIB))
+            if epoch % EPOCHS_A_REPORT == 0:
+                typical = statistics.median(mib for *_, mib in samples[-EPOCHS_A_REPORT:])
+                print(f"minute {samples[-1][0]:.0f}, epoch {epoch:,}: {typical:.1f} MiB", file=sys.stderr)
     if process.returncode:
         sys.exit("The script failed.")
     return samples
