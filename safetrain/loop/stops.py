@@ -16,6 +16,8 @@ from safetrain.resume.position import Position
 from safetrain.resume.run import Run
 
 _SECONDS_BETWEEN_FORECASTS = 2.0
+# A warm-up grows steadily too, so a forecast looks ahead only this many times as long as the fit has run.
+_HORIZON = 20
 
 
 class Stops:
@@ -81,7 +83,8 @@ class Stops:
         started, done_then = self._start = self._start or (now, done)
         if done == done_then or (left := self._guard.seconds_left()) is None:
             return
-        if left < (needed := (now - started) / (done - done_then) * to_do):
+        needed = (now - started) / (done - done_then) * to_do
+        if left < min(needed, _HORIZON * (now - started)):
             self._next_forecast = float("inf")
             cause = self._baseline.likely_cause() or "To find the leak, run the script under `safetrain doctor`."
             warn(

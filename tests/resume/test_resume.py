@@ -348,6 +348,20 @@ def test_steady_growth_that_will_reach_the_limit_is_announced_once(monkeypatch):
         )
 
 
+def test_a_warm_up_far_below_the_limit_isnt_announced(monkeypatch):
+    monkeypatch.setattr("safetrain.loop.stops._SECONDS_BETWEEN_FORECASTS", 0.1)
+    kept, trainer = [], SafeTrainer(Recorder(room=9000), memory_limit=memory_usage() + (4 << 30))
+
+    def fill_a_cache(*_, **__):
+        kept.append(np.ones(256 << 10, "uint8"))
+        time.sleep(0.03)
+        trainer.model.stop_training = len(kept) == 200
+
+    cache = callbacks.LambdaCallback(on_train_batch_end=fill_a_cache)
+    trainer.fit(numbered(9000), batch_size=1, epochs=1000, callbacks=[cache], verbose=0)  # warnings are errors in tests
+    assert len(kept) == 200
+
+
 @pytest.mark.parametrize(
     ("text", "seconds"), [("10min", 600), ("90 s", 90), ("1.5h", 5400), ("2 Minutes", 120), ("30secs", 30)]
 )
