@@ -1,4 +1,4 @@
-"""Keras's private names that the rewrites stand in for, or read."""
+"""The private names that the rewrites stand in for, or read."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import keras
 from safetrain._private.access import Module, needed, optional
 
 backend = Module("keras.src.backend")
+network_ops = Module("tensorflow.python.ops.gen_nn_ops")
 
 Place = tuple[Any, str]
 """A class or a module, and the name of a function in it."""
@@ -18,6 +19,13 @@ def in_the_back_end(name: str) -> tuple[Place, ...]:
     module = getattr(backend.imported, "ops", backend.imported).nn  # Keras 3.12 has no `ops` there
     getattr(module, name)
     return ((module, name),)
+
+
+@optional(())
+def depthwise_filter_gradient() -> tuple[Place, ...]:
+    """Return where the gradient of a depthwise convolution finds the op for its filter."""
+    getattr(network_ops.imported, name := "depthwise_conv2d_native_backprop_filter")
+    return ((network_ops.imported, name),)
 
 
 def attention_masking() -> Any:

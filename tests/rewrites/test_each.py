@@ -1,7 +1,10 @@
 """Each rewrite gives Keras's outputs, gradients, statistics and dropout masks, over seeded shapes and settings.
 
-They rest on layers.in_the_back_end, layers.attention_masking, layers.logits_behind and layers.adam_moments.
+They rest on layers.in_the_back_end, layers.attention_masking, layers.logits_behind, layers.adam_moments and
+layers.depthwise_filter_gradient.
 """
+
+import functools
 
 import keras
 import numpy as np
@@ -30,6 +33,36 @@ def test_batch_normalization(seed):
     training = pick(rng, True, True, False)
     body = with_gradients(lambda x: layer(x, training=training), scramble(rng, layer).trainable_weights)
     assert compare(body, [x], layer.variables, calls=2).rewrites == {"BatchNormalization"}
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_depthwise_convolutions(seed):
+    rng = np.random.default_rng(seed)
+    kinds = [layers.DepthwiseConv2D, functools.partial(layers.SeparableConv2D, 3), layers.DepthwiseConv1D]
+    axes, padding = 1 if seed % 3 == 2 else 2, pick(rng, "same", "same", "valid")
+    window = (int(rng.integers(1, 8)), int(rng.integers(4, 8)))[-axes:]
+    image = rng.integers(1, 9, axes) + (window if padding == "valid" else 0)
+    how = pick(rng, {}, {"strides": 2}, {"strides": 3}, {"dilation_rate": 2} if padding == "same" else {})
+    layer = kinds[seed % 3](window, padding=padding, **how)
+    layer(x := normal(rng, rng.integers(1, 4), *image, rng.integers(32, 40)))
+    assert compare(with_gradients(layer, scramble(rng, layer).weights), [x]).rewrites == {"depthwise convolutions"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "multiplier", "is_rewritten"),
+    [((2, 2, 32), 3, 1, True), ((3, 3, 32), 3, 1, False), ((6, 6, 8), 5, 1, False), ((6, 6, 32), 5, 2, False)],
+)
+def test_depthwise_convolutions_that_are_fast_are_left_alone(shape, window, multiplier, is_rewritten):
+    layer = layers.DepthwiseConv2D(window, padding="same", depth_multiplier=multiplier)
+    layer(x := normal(np.random.default_rng(0), 2, *shape))
+    assert bool(compare(with_gradients(layer, layer.weights), [x]).rewrites) == is_rewritten
+
+
+def test_a_depthwise_filters_gradient_has_a_gradient():
+    layer = layers.DepthwiseConv2D(4, 2, "same", use_bias=False)
+    layer(x := normal(np.random.default_rng(0), 2, 5, 6, 32))
+    first = with_gradients(layer, layer.weights)
+    assert compare(with_gradients(lambda x: first(x)[-1], layer.weights), [x]).rewrites == {"depthwise convolutions"}
 
 
 @pytest.mark.parametrize("seed", range(21))

@@ -16,6 +16,7 @@ from safetrain.tracing.rewrites import (
     attention,
     batch_norm,
     cross_entropy,
+    depthwise,
     einsum_dense,
     gelu,
     layer_norm,
@@ -24,9 +25,11 @@ from safetrain.tracing.rewrites import (
 from safetrain.tracing.rewrites.site import Rewrite, Site
 
 REWRITES = tuple(
-    each.REWRITE for each in (batch_norm, recurrent, layer_norm, einsum_dense, attention, gelu, cross_entropy, adam)
+    each.REWRITE
+    for each in (batch_norm, depthwise, recurrent, layer_norm, einsum_dense, attention, gelu, cross_entropy, adam)
 )
 NAMES = tuple(rewrite.name for rewrite in REWRITES)
+_LIBRARIES = ("keras.src.", "tensorflow.python.")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def _install() -> Callable[[], None]:
     with contextlib.ExitStack() as undo:
         for rewrite in REWRITES:
             for owner, name in rewrite.places():
-                if _is_keras_own(original := getattr(owner, name)):
+                if _is_untouched(original := getattr(owner, name)):
                     if name in vars(owner):
                         undo.callback(setattr, owner, name, original)
                     else:
@@ -78,9 +81,9 @@ def _install() -> Callable[[], None]:
         return undo.pop_all().close
 
 
-def _is_keras_own(function: Any) -> bool:
+def _is_untouched(function: Any) -> bool:
     """A program may have put its own function there. `functools.wraps` hides a wrapper's module, not its globals."""
-    return inspect.isfunction(function) and function.__globals__["__name__"].startswith("keras.src.")
+    return inspect.isfunction(function) and function.__globals__["__name__"].startswith(_LIBRARIES)
 
 
 def _stand_in(rewrite: Rewrite, original: Callable[..., Any]) -> Callable[..., Any]:

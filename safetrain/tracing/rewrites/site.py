@@ -19,7 +19,7 @@ Tensors = Sequence[Any]
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A stand-in for a function of Keras's."""
+    """A stand-in for a function of Keras's, or of TensorFlow's."""
 
     name: str
     """Plans show it and checkpoints pin it, so a form that rounds otherwise needs a new name."""
