@@ -91,12 +91,10 @@ def test_recurrent_layers(seed, monkeypatch):
     body = with_gradients(call, scramble(rng, layer).trainable_weights)
     open_axes = (0,) if count else (0, 1)
     how = {"compiles": seed % 2 == 0 or seed >= 12, "open_axes": open_axes if seed in (3, 7, 10) else ()}
-    assert compare(
-        body, inputs, [*layer.variables, *(layer.states if is_stateful else ())], calls=2, **how
-    ).rewrites == {"recurrent layers"}
+    variables = [*layer.variables, *(layer.states if is_stateful else ())]
+    assert "recurrent layers" in compare(body, inputs, variables, calls=2, **how).rewrites
     if seed % 3 == 2 - seed // 7:  # with no tape, the loop keeps less
-        variables = [*layer.variables, *(layer.states if is_stateful else ())]
-        assert compare(lambda *each: tf.nest.flatten(call(*each)), inputs, variables).rewrites == {"recurrent layers"}
+        assert "recurrent layers" in compare(lambda *each: tf.nest.flatten(call(*each)), inputs, variables).rewrites
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -172,6 +170,27 @@ def test_einsum_dense(equation, shape, bias_axes, is_a_product):
 def test_gelu(approximate):
     x = 4 * normal(np.random.default_rng(0), 50, 7)
     assert compare(with_gradients(lambda x: keras.activations.gelu(x, approximate)), [x]).rewrites == {"GELU"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_dropout(seed):
+    rng = np.random.default_rng(seed)
+    x, layer = normal(rng, *rng.integers(5, 40, 1 + seed)), layers.Dropout(pick(rng, 0.1, 0.5, rng.random()), seed=seed)
+    x.flat[:3] = np.nan, np.inf, -np.inf
+    body = with_gradients(lambda x: layer(x, training=True))
+    assert compare(body, [x], layer.variables, calls=2, tolerance=0).rewrites == {"Dropout"}
+
+
+def test_dropout_keeps_an_element_whose_draw_is_just_the_rate():
+    draw = tf.random.stateless_uniform([6], [1, 2]).numpy()[3]
+    rates = [float(draw), float(np.nextafter(draw, np.float32(1))), float(draw) + 1e-12]
+    trace = compare(lambda x: [tf.nn.experimental.stateless_dropout(x, each, [1, 2]) for each in rates], [tf.ones(6)])
+    assert trace.rewrites == {"Dropout"}
+
+
+@pytest.mark.parametrize("layer", [layers.Dropout(0.5, (4, 1, 1)), layers.SpatialDropout1D(0.5), layers.Dropout(0.0)])
+def test_dropout_of_whole_slices_is_left_to_keras(layer):
+    assert not compare(lambda x: layer(x, training=True), [tf.ones((4, 3, 5))], layer.variables).rewrites
 
 
 @pytest.mark.parametrize("seed", range(4))

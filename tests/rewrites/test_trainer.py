@@ -9,7 +9,7 @@ from safetrain import SafeTrainer
 from safetrain._private import graphs
 from safetrain.steps import base
 from safetrain.tracing import xla_ops
-from safetrain.tracing.rewrites import catalogue, islands, recurrent
+from safetrain.tracing.rewrites import catalogue, dropout, islands, recurrent
 from tests.zoo import assert_close, assert_identical, classifier, data, twins
 
 X, Y = data(24)
@@ -24,7 +24,9 @@ def test_fit_evaluate_and_predict_give_keras_results_and_the_model_saves_as_befo
     ours, theirs = twins(normed)
     trainer = SafeTrainer(ours)
     assert_close(trainer.fit(X, Y, epochs=2, **FIT).history, theirs.fit(X, Y, epochs=2, **FIT).history)
-    assert str(trainer.plan).endswith("Rewritten: BatchNormalization, LayerNormalization, cross-entropy, Adam.")
+    assert str(trainer.plan).endswith(
+        "Rewritten: BatchNormalization, LayerNormalization, Dropout, cross-entropy, Adam."
+    )
     assert_close(trainer.evaluate(X, Y, verbose=0), theirs.evaluate(X, Y, verbose=0))
     assert_close(trainer.predict(X, verbose=0), theirs.predict(X, verbose=0))
     ours.save("model.keras")
@@ -67,7 +69,8 @@ def test_a_step_function_is_rewritten_and_its_trace_is_kept():
 
 
 @pytest.mark.parametrize("jit", [True, "auto", False])
-def test_a_recurrent_layer_is_rewritten_under_each_plan(jit, long_runs):
+def test_a_recurrent_layer_is_rewritten_under_each_plan(jit, long_runs, monkeypatch):
+    monkeypatch.setattr(dropout, "is_large", lambda *_: False)  # a cell's mask is small
     ours, theirs = twins(
         lambda: classifier(layers.Reshape((4, 2)), layers.LSTM(3, dropout=0.3), optimizer="sgd", metrics=[])
     )

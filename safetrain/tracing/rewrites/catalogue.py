@@ -17,6 +17,7 @@ from safetrain.tracing.rewrites import (
     batch_norm,
     cross_entropy,
     depthwise,
+    dropout,
     einsum_dense,
     gelu,
     layer_norm,
@@ -26,7 +27,18 @@ from safetrain.tracing.rewrites.site import Rewrite, Site
 
 REWRITES = tuple(
     each.REWRITE
-    for each in (batch_norm, depthwise, recurrent, layer_norm, einsum_dense, attention, gelu, cross_entropy, adam)
+    for each in (
+        batch_norm,
+        depthwise,
+        recurrent,
+        layer_norm,
+        einsum_dense,
+        attention,
+        gelu,
+        dropout,
+        cross_entropy,
+        adam,
+    )
 )
 NAMES = tuple(rewrite.name for rewrite in REWRITES)
 _LIBRARIES = ("keras.src.", "tensorflow.python.")
