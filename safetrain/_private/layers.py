@@ -22,6 +22,13 @@ def in_the_back_end(name: str) -> tuple[Place, ...]:
 
 
 @optional(())
+def convolution_gradients() -> tuple[Place, ...]:
+    """Return where the gradient of a convolution finds the ops for its images and for its filter."""
+    names = "conv2d_backprop_input", "conv2d_backprop_filter"
+    return tuple((network_ops.imported, name) for name in names if getattr(network_ops.imported, name))
+
+
+@optional(())
 def depthwise_filter_gradient() -> tuple[Place, ...]:
     """Return where the gradient of a depthwise convolution finds the op for its filter."""
     getattr(network_ops.imported, name := "depthwise_conv2d_native_backprop_filter")

@@ -1,6 +1,6 @@
 import pytest
 
-from safetrain.tracing.rewrites import islands, site
+from safetrain.tracing.rewrites import convolution, islands, site
 from tests.fixtures import *  # noqa: F403
 
 
@@ -8,3 +8,4 @@ from tests.fixtures import *  # noqa: F403
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(site, "_LARGE", 0)
     monkeypatch.setattr(islands, "_islands", {})
+    monkeypatch.setattr(convolution, "onednn_is_on", lambda: True)  # so that plans are the same on any CPU

@@ -1,7 +1,7 @@
 """Each rewrite gives Keras's outputs, gradients, statistics and dropout masks, over seeded shapes and settings.
 
-They rest on layers.in_the_back_end, layers.attention_masking, layers.logits_behind, layers.adam_moments and
-layers.depthwise_filter_gradient.
+They rest on layers.in_the_back_end, layers.attention_masking, layers.logits_behind, layers.adam_moments,
+layers.convolution_gradients and layers.depthwise_filter_gradient.
 """
 
 import functools
@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 from safetrain import SafeTrainer
-from safetrain.tracing.rewrites import recurrent
+from safetrain.tracing.rewrites import convolution, recurrent
 from tests.rewrites.oracle import compare, normal, pick, scramble, with_gradients
 
 
@@ -33,6 +33,51 @@ def test_batch_normalization(seed):
     training = pick(rng, True, True, False)
     body = with_gradients(lambda x: layer(x, training=training), scramble(rng, layer).trainable_weights)
     assert compare(body, [x], layer.variables, calls=2).rewrites == {"BatchNormalization"}
+
+
+@pytest.fixture
+def without_onednn(monkeypatch):
+    monkeypatch.setattr(convolution, "onednn_is_on", lambda: False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolutions(seed, without_onednn):
+    rng = np.random.default_rng(seed)
+    axes, padding = (1, pick(rng, "same", "valid", "causal")) if seed % 3 == 2 else (2, pick(rng, "same", "valid"))
+    window = rng.integers(1, 2 if seed % 4 == 0 else 6, axes)
+    image = rng.integers(1, 7, axes) + (window - 1 if padding == "valid" else 0)
+    layer = (layers.Conv1D, layers.Conv2D)[axes - 1](int(rng.integers(1, 5)), window.tolist(), padding=padding)
+    layer(x := normal(rng, rng.integers(8, 11), *image, pick(rng, 3, 8, 11)))
+    assert compare(with_gradients(layer, scramble(rng, layer).weights), [x]).rewrites == {"convolutions"}
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        layers.Conv2D(4, 3, strides=2),
+        layers.Conv2D(4, 3, dilation_rate=2),
+        layers.Conv2D(4, 3, groups=2),
+        layers.Conv2DTranspose(4, 3),
+        layers.Conv2D(4, 3, dtype="float64"),
+    ],
+)
+def test_convolutions_of_other_kinds_give_keras_gradients(layer, without_onednn):
+    layer(x := normal(rng := np.random.default_rng(0), 8, 6, 7, 16))
+    compare(with_gradients(layer, scramble(rng, layer).weights), [x])
+
+
+def test_a_convolutions_gradients_have_gradients(without_onednn):
+    layer = layers.Conv2D(8, (2, 3), padding="same", activation="tanh")
+    layer(x := normal(np.random.default_rng(0), 8, 4, 5, 8))
+    first = with_gradients(layer, layer.weights)
+    second = with_gradients(lambda x: tf.concat([tf.reshape(each, [-1]) for each in first(x)], 0), layer.weights)
+    assert compare(second, [x]).rewrites == {"convolutions"}
+
+
+def test_convolutions_are_left_to_onednn():
+    layer = layers.Conv2D(4, 3)
+    layer(x := normal(np.random.default_rng(0), 8, 4, 5, 8))
+    assert not compare(with_gradients(layer, layer.weights), [x]).rewrites
 
 
 @pytest.mark.parametrize("seed", range(16))

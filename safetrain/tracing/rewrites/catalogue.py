@@ -15,6 +15,7 @@ from safetrain.tracing.rewrites import (
     adam,
     attention,
     batch_norm,
+    convolution,
     cross_entropy,
     depthwise,
     dropout,
@@ -29,6 +30,7 @@ REWRITES = tuple(
     each.REWRITE
     for each in (
         batch_norm,
+        convolution,
         depthwise,
         recurrent,
         layer_norm,
