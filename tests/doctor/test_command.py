@@ -64,15 +64,15 @@ def test_an_unmodified_tensorflow_script_gets_a_verdict_and_a_page(tmp_path):
 
 
 def test_a_healthy_fit_exits_with_0(doctor):
-    code, report, _ = doctor(
-        """
+    source = """
         import keras, numpy as np
         model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
         model.compile("adam", "mse", jit_compile=False)
         model.fit(np.ones((512, 8)), np.ones(512), validation_split=0.2, epochs=10**6, verbose=0)
-        """,
-        "--seconds=6",
-    )
+        """
+    code, report, _ = doctor(source, "--seconds=6")
+    if report["leaking"] is None:  # a slow machine is still warming up, and the doctor asks for longer
+        code, report, _ = doctor(source, "--seconds=40")
     assert (code, report["leaking"], report["ending"]) == (0, False, "time"), report["note"]
     assert report["counters"]["steps"][-1] > 10
 

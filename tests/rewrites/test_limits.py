@@ -160,7 +160,7 @@ def test_the_patches_reach_no_other_thread_and_end_with_the_trace():
 
     assert compare(body, [X]).rewrites
     assert "Rsqrt" in elsewhere and "FusedBatchNormV3" not in elsewhere
-    assert now() == before and len(before) == len(REWRITES)
+    assert now() == before and all(rewrite.places() for rewrite in REWRITES)
 
 
 def test_a_programs_own_patch_of_a_class_is_kept(monkeypatch):
