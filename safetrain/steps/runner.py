@@ -160,7 +160,8 @@ class Runner:
             return None
         watcher = self._watcher
         most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
-        used = tuple(name for name in self.step.rewrites.names if any(name in each.rewrites for each in self.traces))
+        running = [each for whole in self.traces for each in self.sizer.running_for(whole)]
+        used = tuple(name for name in self.step.rewrites.names if any(name in each.rewrites for each in running))
         decision, split = self.planner.decision, self.sizer.latest
         if self.planner.keeps_tripping:
             reason = "they keep meeting NaN or infinite values, which XLA treats differently"

@@ -95,6 +95,12 @@ class Sizer:
             except tf.errors.ResourceExhaustedError as error:
                 self._after_exhaustion(whole, layout, undo, error)
 
+    def running_for(self, whole: Trace) -> list[Trace]:
+        """Return the traces that run this one's batches: its split ones, and itself unless all of them are split."""
+        if (sized := self._sized.get(whole)) is None or not sized.traces:
+            return [whole]
+        return [*sized.traces.values(), *([whole] if None in sized.splits.values() else [])]
+
     def forget(self) -> None:
         """The traces have been dropped."""
         self._splitters.clear()

@@ -47,6 +47,13 @@ def room(monkeypatch):
     return leave
 
 
+@pytest.mark.parametrize("micro_batch_size, is_rewritten", [(None, True), (256, False)])
+def test_the_plan_lists_only_the_rewrites_that_run(micro_batch_size, is_rewritten):
+    trainer = SafeTrainer(wide(layers.LayerNormalization(), width=64), micro_batch_size=micro_batch_size)
+    fit(trainer)
+    assert ("LayerNormalization" in trainer.plan.rewrites) is is_rewritten
+
+
 def test_auto_splits_only_what_does_not_fit(room):
     ours, theirs = twins(wide)
     room(40)
