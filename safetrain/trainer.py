@@ -11,7 +11,7 @@ import keras
 
 from safetrain import activity, arguments, costs, metal
 from safetrain._private import editions, keras_methods
-from safetrain._private.editions.habits import Extras
+from safetrain._private.editions.behaviour import Keras2Arguments
 from safetrain.data import nests
 from safetrain.data.buckets import Padder, check_buckets
 from safetrain.data.feed import Feed
@@ -27,7 +27,7 @@ from safetrain.loop.fit_arguments import FitArguments, HeldOut
 from safetrain.loop.fit_setup import open_fit
 from safetrain.loop.outputs import Destination
 from safetrain.loop.predict import Prediction, as_result, inputs_in_batches, predict_in_batches
-from safetrain.loop.scene import LoopScene
+from safetrain.loop.status import LoopStatus
 from safetrain.loop.validation import OwnEvaluate
 from safetrain.memory import Size
 from safetrain.memory.guard import watching
@@ -52,8 +52,8 @@ def _through_the_models_own(ours: Method) -> Method:
     @functools.wraps(ours)
     def call(trainer: "SafeTrainer", *args: Any, **kwargs: Any) -> Any:
         model = trainer._runners.model_behind(name := ours.__name__)
-        if landing := own_methods.awaited(model, name):
-            return landing(*args, **kwargs)
+        if redirect := own_methods.awaited(model, name):
+            return redirect(*args, **kwargs)
         if own_methods.is_due(model, name):
             return trainer._call_own(name, args, kwargs)
         return trainer._call_ours(ours, *args, **kwargs)
@@ -137,7 +137,7 @@ class SafeTrainer:
             warn(message)
         self._snapshots = Snapshots()
         self._padder = Padder(lengths) if lengths else None
-        self._fits_done, self._extras = 0, Extras()
+        self._fits_done, self._keras_2_arguments = 0, Keras2Arguments()
         self._last_ending: str | None = None
         metal.check_once()
 
@@ -199,7 +199,7 @@ class SafeTrainer:
             shuffle_was_passed=shuffle is not arguments.SHUFFLE_BY_DEFAULT,
             drop_remainder=bool(drop_remainder),
             class_weight=class_weight,
-            loading=self._extras.loading,
+            loading=self._keras_2_arguments.loading,
             epochs=len(span),
         )
         if validation_data is not None or validation_split:
@@ -214,7 +214,7 @@ class SafeTrainer:
                 validation_data, first_row = (x, y, sample_weight), held.rows.start
             else:
                 held, first_row = tester.step.batch_rules.validation_data(validation_data), 0
-            own = OwnEvaluate.of(tester.step.model, validation_data, first_row, held_how, self._landing())
+            own = OwnEvaluate.of(tester.step.model, validation_data, first_row, held_how, self._redirect())
             held_out = HeldOut(tester, held, held_how, frequency, own)
         return self._fit(FitArguments(runner, data, how, span, held_out, callbacks, verbose, self._seed))
 
@@ -268,7 +268,7 @@ class SafeTrainer:
 
         If the model has a `predict` of its own, that is called on each batch.
         """
-        runner, self._extras = self._runners.predict("iter_predict"), Extras()
+        runner, self._keras_2_arguments = self._runners.predict("iter_predict"), Keras2Arguments()
         data, how = runner.step.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
         if own_methods.is_due(self.model, "predict"):
             return self._own_predictions(data, dataclasses.replace(how, buckets=None, sharing=None))
@@ -286,7 +286,7 @@ class SafeTrainer:
         """Take one training step, and return its logs."""
         runner = self._runners.train("`train_on_batch`")
         if class_weight is not None:
-            x, y, sample_weight = ClassWeights(class_weight, runner.step.habits).add_to((x, y, sample_weight))
+            x, y, sample_weight = ClassWeights(class_weight, runner.step.behaviour).add_to((x, y, sample_weight))
         with runner.step.as_compiled():
             return self._on_batch(runner, x, y, sample_weight, return_dict)
 
@@ -321,7 +321,7 @@ class SafeTrainer:
         self.close()
 
     def _call_ours(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs, self._extras = editions.of(self.model).take_extras(method.__name__, args, kwargs)
+        args, kwargs, self._keras_2_arguments = editions.of(self.model).split_arguments(method.__name__, args, kwargs)
         with costs.Meter() as meter:
             try:
                 return method(self, *args, **kwargs)
@@ -329,7 +329,7 @@ class SafeTrainer:
                 plan = self.plan if method.__name__ == "fit" else None
                 self._report = Report.of(method.__name__, meter, plan.watcher if plan else None)
 
-    def _landing(self) -> dict[str, Callable[..., Any]]:
+    def _redirect(self) -> dict[str, Callable[..., Any]]:
         """Return the methods that take the place of Keras's, while one of the model's own runs."""
         ours = [name for name in keras_methods.NAMES if self._runners.model_behind(name) is not None]
         return {name: self._ours(name) for name in ours}
@@ -339,7 +339,7 @@ class SafeTrainer:
         return functools.partial(self._call_ours, getattr(SafeTrainer, name).__wrapped__)
 
     def _call_own(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        methods = self._landing()
+        methods = self._redirect()
         if name == "fit" and "drop_remainder" in kwargs and not own_methods.names(self.model.fit, "drop_remainder"):
             methods["fit"] = functools.partial(methods["fit"], drop_remainder=kwargs.pop("drop_remainder"))
         lacks_out = name == "predict" and not own_methods.names(self.model.predict, "out")
@@ -381,12 +381,12 @@ class SafeTrainer:
     ) -> Any:
         runner, to = self._runners.predict("predict"), None if out is None else Destination(out)
         data, how = runner.step.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
-        with self._one_pass("predict", runner, data, how) as (feed, layouts, scene):
+        with self._one_pass("predict", runner, data, how) as (feed, layouts, status):
             hooks = callback_list(
                 callbacks, self.model, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps
             )
             prediction = Prediction(runner, feed, self._guard, to=to, on_disk=on_disk)
-            scene.output_bytes = prediction.nbytes
+            status.output_bytes = prediction.nbytes
             return prediction.make(self.model, hooks, lambda: runner.prepare(layouts, feed.steps))
 
     def _predictions(self, runner: Runner, data: Any, how: Batching) -> Iterator[Any]:
@@ -405,26 +405,26 @@ class SafeTrainer:
 
     def _one_pass_batching(self, runner: Runner, batch_size: Any, steps: Any) -> Batching:
         batch_size, steps = arguments.optional_count("batch_size", batch_size), arguments.step_cap("steps", steps)
-        return runner.step.batch_rules.batching(batch_size, steps, loading=self._extras.loading)
+        return runner.step.batch_rules.batching(batch_size, steps, loading=self._keras_2_arguments.loading)
 
     @contextlib.contextmanager
     def _one_pass(
         self, name: str, runner: Runner, data: Any, how: Batching
-    ) -> Iterator[tuple[Feed, list[Layout], LoopScene]]:
+    ) -> Iterator[tuple[Feed, list[Layout], LoopStatus]]:
         workers = runner.step.workers
         with activity.running(name), workers.watching_peers(), open_feed(data, how) as feed:
             workers.require_same(
                 {"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps}
             )
             self._guard.require(feed.source.nbytes, "the batches")
-            with watching(self._guard, scene := LoopScene([feed])):
-                yield feed, first_layouts(feed, "x"), scene
+            with watching(self._guard, status := LoopStatus([feed])):
+                yield feed, first_layouts(feed, "x"), status
 
     def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
         self._guard.check()
         rules = runner.step.batch_rules
         chunk = rules.chunk(rules.pack(x, y, sample_weight), self._padder)
-        if self._extras.reset_metrics:
+        if self._keras_2_arguments.reset_metrics:
             runner.step.reset_metrics()
         logs = runner.step.workers.total(runner.step.plain(runner.run_alone(chunk)))
         if runner.step.replicas:

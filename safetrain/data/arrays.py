@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from safetrain.data import pipeline
 from safetrain.data.batches import as_tensor
-from safetrain.data.chunks import Chunk, Return, Source
+from safetrain.data.chunks import Chunk, ResumePoint, Source
 from safetrain.data.lanes import Lanes
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
@@ -106,7 +106,7 @@ class ArraySource(Source):
     def state(self, index: int, unread: int) -> dict[str, Any]:
         return {"lanes": list(self._lanes)} if self._lanes else {}
 
-    def resume(self, to: Return) -> None:
+    def resume(self, to: ResumePoint) -> None:
         """Go on in the checkpoint's order, even if the data has since moved to another kind of storage."""
         saved = Lanes(*to.state["lanes"]) if "lanes" in to.state else None
         if saved != self._lanes and not to.is_final:
@@ -126,7 +126,7 @@ class ArraySource(Source):
     def nbytes(self) -> int:
         cuts = self._cuts
         batch = cuts.text_bytes + sum(
-            form.nbytes for form in self.layouts(1)[0].forms if form.dense and form.dtype != tf.string
+            spec.nbytes for spec in self.layouts(1)[0].specs if spec.dense and spec.dtype != tf.string
         )
         in_flight = min(2 * cuts.capacity, self.batches)
         held = sum(column.held_bytes for column in cuts.table.columns)

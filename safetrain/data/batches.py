@@ -12,7 +12,7 @@ from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.columns import as_numpy, column_of
 from safetrain.data.dtypes import batch_dtype
-from safetrain.data.layout import Form, Layout
+from safetrain.data.layout import Layout, LeafSpec
 from safetrain.data.sparse_arrays import is_sparse
 
 
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     def check_rows(self) -> None:
         """Refuse a model's batch of no rows, or one whose labels don't match its inputs and would be broadcast."""
         sizes_by_leaf = [
-            leaf.shape[0] if isinstance(leaf, Form) and leaf.shape else None for leaf in self.layout.leaves
+            leaf.shape[0] if isinstance(leaf, LeafSpec) and leaf.shape else None for leaf in self.layout.leaves
         ]
         parts = nests.unflatten(self.layout.tree, sizes_by_leaf)
         rows = [set(nests.flatten(part)[0]) - {None} for part in parts]
@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
     def text_bytes(self) -> int:
         """Return the length of all its strings."""
-        return text_bytes(value for value, form in zip(self.values, self.layout.forms, strict=True) if form.dense)
+        return text_bytes(value for value, spec in zip(self.values, self.layout.specs, strict=True) if spec.dense)
 
     def alone(self) -> Chunk:
         return Chunk(self.layout, [as_tensor(value) for value in self.values])
@@ -104,10 +104,10 @@ def own_copy(leaf: Any, cast: bool) -> Any:
 def blank_chunk(layout: Layout) -> Chunk:
     """Return one batch of zeros."""
 
-    def blank(form: Form) -> Any:
-        zeros = tf.zeros([size or 1 for size in form.shape], form.dtype)
-        if form.ragged_rank:
-            return tf.RaggedTensor.from_tensor(zeros, ragged_rank=form.ragged_rank, row_splits_dtype=form.splits_dtype)
-        return tf.sparse.from_dense(zeros) if form.sparse else zeros
+    def blank(spec: LeafSpec) -> Any:
+        zeros = tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+        if spec.ragged_rank:
+            return tf.RaggedTensor.from_tensor(zeros, ragged_rank=spec.ragged_rank, row_splits_dtype=spec.splits_dtype)
+        return tf.sparse.from_dense(zeros) if spec.sparse else zeros
 
-    return Chunk(layout, [blank(form) for form in layout.forms])
+    return Chunk(layout, [blank(spec) for spec in layout.specs])

@@ -10,7 +10,7 @@ import tensorflow as tf
 from safetrain import arguments
 from safetrain.data import nests
 from safetrain.data.batches import Batch
-from safetrain.data.layout import Form, Layout
+from safetrain.data.layout import Layout, LeafSpec
 
 
 def check_buckets(lengths: Any) -> list[int]:
@@ -36,12 +36,12 @@ class Padder:
 
     def __call__(self, batch: Batch) -> Batch:
         tree, leaves = batch.layout.tree, batch.layout.fill(batch.values)
-        for position, form in enumerate(batch.layout.leaves):
-            if not isinstance(form, Form) or form.sparse or form.ragged_rank > 1 or len(form.shape) < 2:
+        for position, spec in enumerate(batch.layout.leaves):
+            if not isinstance(spec, LeafSpec) or spec.sparse or spec.ragged_rank > 1 or len(spec.shape) < 2:
                 continue
-            if form.ragged_rank:
+            if spec.ragged_rank:
                 leaves[position] = leaves[position].to_tensor()
-            if form.ragged_rank or self._first_lengths.setdefault(position, form.shape[1]) != form.shape[1]:
+            if spec.ragged_rank or self._first_lengths.setdefault(position, spec.shape[1]) != spec.shape[1]:
                 self._varying.add(position)
             if position in self._varying:
                 leaves[position] = self._pad(np.asarray(leaves[position]), tree, position)

@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
         return [tensor[index] for tensor in self.tensors] if self.stacked else self.tensors
 
 
-class Return(NamedTuple):
+class ResumePoint(NamedTuple):
     """The place where an earlier process stopped reading, and the means of getting back there."""
 
     lap: int
@@ -92,7 +92,7 @@ class Source(abc.ABC):
         """Return what a checkpoint at batch `index` must hold. Of the last chunk, `unread` batches remain."""
         return {}
 
-    def resume(self, to: Return) -> None:
+    def resume(self, to: ResumePoint) -> None:
         self.seek(to.lap, to.batch)
 
     def fingerprint(self) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain.data.lanes import Lanes
-from safetrain.data.layout import Form
+from safetrain.data.layout import LeafSpec
 
 Rows = np.ndarray | slice
 
@@ -16,18 +16,18 @@ Rows = np.ndarray | slice
 class Column(abc.ABC):
     """An array of any kind, as the rows that a batch takes from it."""
 
-    form: Form
+    spec: LeafSpec
     """That of the whole array, after the cast."""
 
     def __len__(self) -> int:
-        return self.form.shape[0] or 0
+        return self.spec.shape[0] or 0
 
-    def batch_form(self, rows: int | None) -> Form:
-        return self.form._replace(shape=(rows, *self.form.shape[1:]))
+    def batch_form(self, rows: int | None) -> LeafSpec:
+        return self.spec._replace(shape=(rows, *self.spec.shape[1:]))
 
     @property
     def part_dtypes(self) -> list[tf.DType]:
-        return [self.form.dtype]
+        return [self.spec.dtype]
 
     @property
     def chunking(self) -> tuple[int, int] | None:

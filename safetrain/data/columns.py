@@ -11,7 +11,7 @@ from safetrain.data import columnar, frames
 from safetrain.data.buffers import Buffers
 from safetrain.data.column import Column, Rows
 from safetrain.data.dtypes import batch_dtype
-from safetrain.data.layout import Form
+from safetrain.data.layout import LeafSpec
 from safetrain.data.sparse_arrays import CompressedRows, compressed_rows, is_sparse
 from safetrain.data.storage import Sliced, stays_where_it_is
 from safetrain.data.stored import StoredColumn
@@ -26,7 +26,7 @@ class DenseColumn(Column):
     def __init__(self, array: np.ndarray, name: str, cast: bool) -> None:
         self._array, self._buffers = array, Buffers()
         self._dtype = batch_dtype(array, name, cast)
-        self.form = Form.of(np.empty(0, self._dtype))._replace(shape=array.shape)
+        self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=array.shape)
 
     @property
     def resident_bytes(self) -> int:
@@ -36,7 +36,7 @@ class DenseColumn(Column):
         return 0 if isinstance(whole.base, mmap.mmap) else whole.nbytes
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
-        if self.form.dtype == tf.string:
+        if self.spec.dtype == tf.string:
             return [self._array[rows].astype(object)]
         if isinstance(rows, slice):
             view = self._array[rows]
@@ -58,7 +58,7 @@ class FrameColumn(Column):
 
     def __init__(self, frame: Any, name: str, cast: bool) -> None:
         self._frame, self._dtype = frame, frames.common_dtype(frame, name, cast)
-        self.form = Form.of(np.empty(0, self._dtype))._replace(shape=frame.shape)
+        self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=frame.shape)
 
     @property
     def resident_bytes(self) -> int:
@@ -73,11 +73,11 @@ class SparseColumn(Column):
 
     def __init__(self, array: CompressedRows, name: str, cast: bool) -> None:
         self._array, self._dtype = array, batch_dtype(array.values, name, cast)
-        self.form = Form(Form.of(np.empty(0, self._dtype)).dtype, tuple(map(int, array.shape)), sparse=True)
+        self.spec = LeafSpec(LeafSpec.of(np.empty(0, self._dtype)).dtype, tuple(map(int, array.shape)), sparse=True)
 
     @property
     def part_dtypes(self) -> list[tf.DType]:
-        return [tf.int64, self.form.dtype, tf.int64]
+        return [tf.int64, self.spec.dtype, tf.int64]
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         indices, values, shape = self._entries(rows)
@@ -95,15 +95,15 @@ class SparseColumn(Column):
         count = len(splits) - 1
         indices = np.column_stack([np.repeat(np.arange(count), np.diff(splits)), self._array.coordinates[positions]])
         order = np.lexsort(indices.T[::-1])
-        shape = np.array([count, *self.form.shape[1:]], np.int64)
+        shape = np.array([count, *self.spec.shape[1:]], np.int64)
         return indices[order].astype(np.int64), self._array.values[positions[order]], shape
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
         indices, values, shape = parts
         if not tf.executing_eagerly():
-            indices, values = tf.ensure_shape(indices, [None, len(self.form.shape)]), tf.ensure_shape(values, [None])
+            indices, values = tf.ensure_shape(indices, [None, len(self.spec.shape)]), tf.ensure_shape(values, [None])
             shape = tf.stack(
-                [tf.reshape(shape[0], []) if rows is None else tf.constant(rows, tf.int64), *self.form.shape[1:]]
+                [tf.reshape(shape[0], []) if rows is None else tf.constant(rows, tf.int64), *self.spec.shape[1:]]
             )
         return tf.SparseTensor(indices, values, shape)
 
@@ -114,11 +114,11 @@ class RaggedColumn(Column):
     def __init__(self, ragged: tf.RaggedTensor, name: str, cast: bool) -> None:
         self._splits = [np.asarray(splits) for splits in ragged.nested_row_splits]
         self._values = DenseColumn(np.asarray(ragged.flat_values), name, cast)
-        self.form = Form.of(ragged)._replace(dtype=self._values.form.dtype)
+        self.spec = LeafSpec.of(ragged)._replace(dtype=self._values.spec.dtype)
 
     @property
     def part_dtypes(self) -> list[tf.DType]:
-        return [*[self.form.splits_dtype] * self.form.ragged_rank, self.form.dtype]
+        return [*[self.spec.splits_dtype] * self.spec.ragged_rank, self.spec.dtype]
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         parts = []
@@ -129,9 +129,9 @@ class RaggedColumn(Column):
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
         batch = self._values.assemble(parts[-1:], None)
-        for level in reversed(range(self.form.ragged_rank)):
+        for level in reversed(range(self.spec.ragged_rank)):
             splits = tf.ensure_shape(parts[level], [rows + 1 if rows and not level else None])
-            if (length := self.form.shape[level + 1]) is None:
+            if (length := self.spec.shape[level + 1]) is None:
                 batch = tf.RaggedTensor.from_row_splits(batch, splits, validate=False)
             else:
                 batch = tf.RaggedTensor.from_uniform_row_length(

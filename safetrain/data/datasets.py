@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import datasets
-from safetrain.data.bookmarks import MOST_BYTES, Bookmarks
-from safetrain.data.chunks import Chunk, Return
+from safetrain.data.chunks import Chunk, ResumePoint
+from safetrain.data.iterator_states import MOST_BYTES, IteratorStates
 from safetrain.data.layout import Layout
+from safetrain.data.pipeline_info import PipelineInfo
 from safetrain.data.streams import Prepare, StreamSource, discard
-from safetrain.data.surveys import Survey
 
 _WORTH_ANNOUNCING = 2000
 
@@ -25,7 +25,7 @@ class DatasetSource(StreamSource):
         super().__init__(prepare)
         self.given = dataset
         self._cardinality = int(dataset.cardinality())
-        self._bookmarks: Bookmarks | None = None
+        self._states: IteratorStates | None = None
         self._is_checkpointed = False
         self._pulled = self._handed_out = self._trained = 0
         self._values_at_first: list[np.ndarray] = []
@@ -35,36 +35,36 @@ class DatasetSource(StreamSource):
         return self._cardinality if self._cardinality >= 0 else None
 
     @functools.cached_property
-    def survey(self) -> Survey:
-        return Survey(self.given)
+    def info(self) -> PipelineInfo:
+        return PipelineInfo(self.given)
 
     @property
     def resident_bytes(self) -> int:
-        tensors = (tensor for stage in self.survey.stages for tensor in datasets.defining_tensors(stage))
+        tensors = (tensor for stage in self.info.stages for tensor in datasets.defining_tensors(stage))
         return sum((each.shape.num_elements() or 0) * each.dtype.size for each in tensors if each.dtype != tf.string)
 
     def keep_place(self, *, often: bool) -> None:
-        self._bookmarks, self._is_checkpointed = Bookmarks(self.survey), often
+        self._states, self._is_checkpointed = IteratorStates(self.info), often
 
     def layouts(self, most: int) -> list[Layout]:
         find = functools.partial(super().layouts, most)
-        if self._iterator is None and self.survey.shuffles:  # a buffer that is too large may never let this thread go
+        if self._iterator is None and self.info.shuffles:  # a buffer that is too large may never let this thread go
             self._iterator = self._open()
             layouts = self._result(self._in_background(find))
         else:
             layouts = find()
-        if self._bookmarks and self._is_checkpointed and layouts and self._handed_out == 0:
-            size = sum(form.nbytes for form in layouts[0].forms if form.dense and None not in form.shape)
-            is_bounded = self.survey.state_bytes(size, layouts[0].rows or 1) <= MOST_BYTES
-            self._bookmarks.saves_iterators = is_bounded and self.survey.why_inexact() is None
+        if self._states and self._is_checkpointed and layouts and self._handed_out == 0:
+            size = sum(spec.nbytes for spec in layouts[0].specs if spec.dense and None not in spec.shape)
+            is_bounded = self.info.state_bytes(size, layouts[0].rows or 1) <= MOST_BYTES
+            self._states.saves_iterators = is_bounded and self.info.why_inexact() is None
         return layouts
 
     def seek(self, lap: int, index: int = 0) -> None:
         super().seek(lap, index)
         self._pulled = self._handed_out = self._trained = 0
         self._values_at_first = []
-        if self._bookmarks:
-            self._bookmarks.end_lap()
+        if self._states:
+            self._states.end_lap()
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         self._trained = self._handed_out
@@ -73,41 +73,41 @@ class DatasetSource(StreamSource):
         return chunk
 
     def state(self, index: int, unread: int) -> dict[str, Any]:
-        return self._bookmarks.to_stored(index) if self._bookmarks else {}
+        return self._states.to_stored(index) if self._states else {}
 
-    def resume(self, to: Return) -> None:
+    def resume(self, to: ResumePoint) -> None:
         """Open the earlier laps again, since each has moved the shuffles' seeds on. Then find the batch."""
-        laps, is_lazy = to.lap - self._lap, self.survey.shuffles_lazily
-        if to.is_final and is_lazy and self.survey.reshuffles:
+        laps, is_lazy = to.lap - self._lap, self.info.shuffles_lazily
+        if to.is_final and is_lazy and self.info.reshuffles:
             self._put_off(to)
         elif to.is_final or laps > 0:
             opened = laps + bool(to.is_final and to.batch)
             _pass_laps(self.given, self._iterator, self._pulled, opened, to.lap_cap if is_lazy else 0, to.progress)
         if to.is_final or laps > 0:
             self.seek(to.lap)
-            _assign(self.survey.written, to)
+            _assign(self.info.written, to)
         if to.batch and not to.is_final:
             self._find(to)
         self._trained = self._handed_out = to.batch
 
     def fingerprint(self) -> str:
         batches = self.batches or "unknown"
-        return f"a tf.data.Dataset of {batches} batches with checksum {self.survey.origin(ordered=False)}"
+        return f"a tf.data.Dataset of {batches} batches with checksum {self.info.origin(ordered=False)}"
 
     def order(self) -> str:
-        return self.survey.origin(ordered=True)
+        return self.info.origin(ordered=True)
 
     def why_inexact(self) -> str | None:
-        if any(past_of(part).was_left_midway for part in self.moved_by_prefetching):
+        if any(history_of(part).was_left_midway for part in self.moved_by_prefetching):
             return (
                 "an earlier fit left its data set in mid-pass, at a point that depends on prefetching. "
                 "Build the data set, and any layer that augments it, anew for each fit"
             )
-        return self.survey.why_inexact()
+        return self.info.why_inexact()
 
     @property
     def moved_by_prefetching(self) -> list[Any]:
-        return [*self.survey.written, *(self.survey.reshuffles if self.survey.shuffles_lazily else ())]
+        return [*self.info.written, *(self.info.reshuffles if self.info.shuffles_lazily else ())]
 
     def sees_changes_within_a_pass(self) -> bool:
         """Tell whether a variable that the pipeline only reads has changed since the present pass began."""
@@ -117,31 +117,31 @@ class DatasetSource(StreamSource):
         if self._is_checkpointed and not self._values_at_first:
             self._values_at_first = self._read_values()
 
-    def pay_debts(self, progress: Callable[[], None]) -> None:
+    def replay_skipped_epochs(self, progress: Callable[[], None]) -> None:
         """Make up for the replays that restored fits have put off. Call it before any reading."""
-        for shuffle in self.survey.reshuffles:
-            while debts := past_of(shuffle).debts:
-                debts.pop(0)(progress)
+        for shuffle in self.info.reshuffles:
+            while skipped_replays := history_of(shuffle).skipped_replays:
+                skipped_replays.pop(0)(progress)
 
     def why_slow(self, steps: int | None) -> str | None:
         lap = self.batches or steps or _WORTH_ANNOUNCING
         is_endless = self._cardinality == tf.data.INFINITE_CARDINALITY
-        if self.survey.shuffles_lazily and self.batches and (steps or 0) >= _WORTH_ANNOUNCING:
+        if self.info.shuffles_lazily and self.batches and (steps or 0) >= _WORTH_ANNOUNCING:
             return "each pass before it, as a shuffle lies beneath repeat(), cache() or a nested data set"
-        if self._bookmarks and not self._bookmarks.saves_iterators and min(lap, steps or lap) >= _WORTH_ANNOUNCING:
+        if self._states and not self._states.saves_iterators and min(lap, steps or lap) >= _WORTH_ANNOUNCING:
             fix = ". A data set without repeat() is replayed for one epoch at most" if is_endless else ""
             return f"the batches before it, as the pipeline's state is too large to save, or can't be saved{fix}"
         return None
 
     def close(self) -> None:
         super().close()
-        if self._bookmarks:
-            for shuffle in self.survey.reshuffles:
-                past_of(shuffle).was_read = True
+        if self._states:
+            for shuffle in self.info.reshuffles:
+                history_of(shuffle).was_read = True
             for part in self.moved_by_prefetching if self._handed_out else ():
-                past_of(part).was_left_midway = True
-        self._bookmarks = None
-        vars(self).pop("survey", None)
+                history_of(part).was_left_midway = True
+        self._states = None
+        vars(self).pop("info", None)
         del self.given
 
     def _break_in(self) -> None:
@@ -149,61 +149,61 @@ class DatasetSource(StreamSource):
             datasets.cancel(iterator)
 
     def _open(self) -> Iterator[Any]:
-        if self._bookmarks:
-            self._bookmarks.begin_lap()
+        if self._states:
+            self._states.begin_lap()
         return iter(self.given)
 
     def _pull(self) -> bool:
         if not super()._pull():
             return False
         self._pulled += 1
-        if self._bookmarks:
-            self._bookmarks.make_if_due(self._iterator, self._pulled, self._trained)
+        if self._states:
+            self._states.make_if_due(self._iterator, self._pulled, self._trained)
         return True
 
     def _read_values(self) -> list[np.ndarray]:
-        written = set(map(id, self.survey.written))
-        return [variable.numpy() for variable in self.survey.variables if id(variable) not in written]
+        written = set(map(id, self.info.written))
+        return [variable.numpy() for variable in self.info.variables if id(variable) not in written]
 
-    def _find(self, to: Return) -> None:
-        if self._bookmarks and self._bookmarks.can_open(to.state):
+    def _find(self, to: ResumePoint) -> None:
+        if self._states and self._states.can_open(to.state):
             self._forget()
-            self._iterator, self._pulled = self._bookmarks.open(to.state, self.given)
+            self._iterator, self._pulled = self._states.open(to.state, self.given)
         elif self._iterator is None:
             self._iterator = self._open()
         for _ in range(min(len(self._waiting), to.batch)):
             self._waiting.popleft()
         self._pulled += discard(self._iterator, max(0, to.batch - self._pulled), to.progress)
 
-    def _put_off(self, to: Return) -> None:
+    def _put_off(self, to: ResumePoint) -> None:
         """A finished fit replays nothing, unless a later one comes to read the same shuffle."""
         replay = functools.partial(_pass_laps, self.given, self._iterator, self._pulled, to.lap - self._lap, to.lap_cap)
-        written = self.survey.written
+        written = self.info.written
 
         def pay(progress: Callable[[], None]) -> None:
             replay(progress)
             _assign(written, to)
 
         if not to.batch:  # or that fit can't be exact in any case, and says so
-            past_of(self.survey.reshuffles[0]).debts.append(pay)
+            history_of(self.info.reshuffles[0]).skipped_replays.append(pay)
 
 
 @dataclass
-class Past:
+class ReadHistory:
     """What this process's earlier fits have done to a part of a pipeline that keeps state: a shuffle or a variable."""
 
     was_read: bool = False
     was_left_midway: bool = False
     """If so, its state depends on how far prefetching had come."""
-    debts: list[Callable[[Callable[[], None]], None]] = field(default_factory=list)
+    skipped_replays: list[Callable[[Callable[[], None]], None]] = field(default_factory=list)
     """The replays that restored fits have put off."""
 
 
-def past_of(part: Any) -> Past:
-    return vars(part).setdefault("safetrain_past", Past())
+def history_of(part: Any) -> ReadHistory:
+    return vars(part).setdefault("safetrain_history", ReadHistory())
 
 
-def _assign(variables: Sequence[tf.Variable], to: Return) -> None:
+def _assign(variables: Sequence[tf.Variable], to: ResumePoint) -> None:
     for variable, value in zip(variables, to.state.get("variables", []), strict=False):
         variable.assign(value)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safetrain.data.chunks import Chunk, Return, Source
+from safetrain.data.chunks import Chunk, ResumePoint, Source
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
 from safetrain.messages import warn
@@ -92,7 +92,7 @@ class Feed:
         """Go to where an earlier process stopped."""
         (self.lap, self.index, self.counted), self._rest = place, None
         lap_cap = self.cap if self._laps.rewinds else None
-        self.source.resume(Return(self.lap, self.index, lap_cap, state, is_final, progress))
+        self.source.resume(ResumePoint(self.lap, self.index, lap_cap, state, is_final, progress))
 
     def begin_epoch(self, step: int = 0) -> None:
         self.step, self.ran_out = step, False
@@ -160,7 +160,7 @@ class Feed:
     def _note_size(self, chunk: Chunk) -> None:
         if chunk.layout != self._last_layout:
             self._last_layout = chunk.layout
-            if (size := sum(form.nbytes for form in chunk.layout.forms)) > self._largest:
+            if (size := sum(spec.nbytes for spec in chunk.layout.specs)) > self._largest:
                 self._largest, self.steps_since_largest = size, 0
         self.steps_since_largest += chunk.steps
 

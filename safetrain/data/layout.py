@@ -14,7 +14,7 @@ STACK_BATCHES = 1024
 _EMPTY_STRING = 24  # bytes
 
 
-class Form(NamedTuple):
+class LeafSpec(NamedTuple):
     """The dtype and shape of a tensor."""
 
     dtype: tf.DType
@@ -24,7 +24,7 @@ class Form(NamedTuple):
     splits_dtype: tf.DType | None = None
 
     @classmethod
-    def of(cls, tensor: Any) -> "Form":
+    def of(cls, tensor: Any) -> "LeafSpec":
         shape = tuple(tensor.shape)
         if isinstance(tensor, tf.RaggedTensor):
             return cls(
@@ -44,7 +44,7 @@ class Form(NamedTuple):
         """The size of a dense tensor, with a guess for each string."""
         return math.prod(size or 1 for size in self.shape) * (1024 if self.dtype == tf.string else self.dtype.size)
 
-    def spec(self) -> tf.TypeSpec:
+    def type_spec(self) -> tf.TypeSpec:
         if self.sparse:
             return tf.SparseTensorSpec(self.shape, self.dtype)
         if self.ragged_rank:
@@ -56,7 +56,7 @@ class Form(NamedTuple):
         return f"{kind}{self.dtype.name}{list(self.shape)}"
 
 
-class Fixed(NamedTuple):
+class StaticLeaf(NamedTuple):
     """A leaf that is no tensor, and so is part of the trace. Its type keeps 1, 1.0 and True apart."""
 
     kind: type
@@ -66,27 +66,27 @@ class Fixed(NamedTuple):
         return repr(self.value)
 
 
-NOTHING = Fixed(type(None), None)
+NOTHING = StaticLeaf(type(None), None)
 
 
 class Layout(NamedTuple):
     """The structure, dtypes and shapes of a batch, without its values."""
 
     tree: Tree
-    leaves: tuple[Form | Fixed, ...]
+    leaves: tuple[LeafSpec | StaticLeaf, ...]
 
     @classmethod
     def of(cls, tree: Tree, leaves: Sequence[Any]) -> "Layout":
-        return cls(tree, tuple([NOTHING if leaf is None else Form.of(leaf) for leaf in leaves]))
+        return cls(tree, tuple([NOTHING if leaf is None else LeafSpec.of(leaf) for leaf in leaves]))
 
     @property
-    def forms(self) -> list[Form]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Form)]
+    def specs(self) -> list[LeafSpec]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, LeafSpec)]
 
     @property
     def rows(self) -> int | None:
         """The batch size."""
-        return next((form.shape[0] for form in self.forms if form.shape), None)
+        return next((spec.shape[0] for spec in self.specs if spec.shape), None)
 
     @property
     def capacity(self) -> int:
@@ -95,20 +95,20 @@ class Layout(NamedTuple):
 
     def capacity_with(self, text_bytes: int) -> int:
         """Return the batches in a stack, if the strings of each are so long in all."""
-        forms = [
-            form._replace(dtype=tf.uint8, shape=(*form.shape, _EMPTY_STRING)) if form.dtype == tf.string else form
-            for form in self.forms
+        specs = [
+            spec._replace(dtype=tf.uint8, shape=(*spec.shape, _EMPTY_STRING)) if spec.dtype == tf.string else spec
+            for spec in self.specs
         ]
-        return stack_capacity([*forms, Form(tf.uint8, (text_bytes,))] if text_bytes else forms)
+        return stack_capacity([*specs, LeafSpec(tf.uint8, (text_bytes,))] if text_bytes else specs)
 
     def fill(self, tensors: Sequence[Any]) -> list[Any]:
         """Return all leaves, given those that are tensors."""
         remaining = iter(tensors)
-        return [next(remaining) if isinstance(leaf, Form) else leaf.value for leaf in self.leaves]
+        return [next(remaining) if isinstance(leaf, LeafSpec) else leaf.value for leaf in self.leaves]
 
 
-def stack_capacity(forms: Sequence[Form]) -> int:
+def stack_capacity(specs: Sequence[LeafSpec]) -> int:
     """Return how many sets of such tensors go into one stack; 1 means that they aren't stacked."""
-    if not all(form.dense and None not in form.shape for form in forms):
+    if not all(spec.dense and None not in spec.shape for spec in specs):
         return 1
-    return max(1, min(STACK_BATCHES, STACK_BYTES // max(1, sum(form.nbytes for form in forms))))
+    return max(1, min(STACK_BATCHES, STACK_BYTES // max(1, sum(spec.nbytes for spec in specs))))

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 
 from safetrain._private import editions
-from safetrain._private.editions.habits import Loading
+from safetrain._private.editions.behaviour import LoaderOptions
 from safetrain.data import nests
 from safetrain.data.batches import Batch
-from safetrain.data.chunks import Chunk, Return
+from safetrain.data.chunks import Chunk, ResumePoint
 from safetrain.data.layout import Layout
 from safetrain.data.streams import Prepare, StreamSource
 from safetrain.data.table import Order
@@ -43,7 +43,7 @@ class PyDatasetSource(StreamSource):
         shuffle: bool,
         seed: int,
         training: bool,
-        loading: Loading,
+        loading: LoaderOptions,
     ) -> None:
         super().__init__(prepare)
         self.given, self._shuffle, self._seed, self._training = dataset, shuffle, seed, training
@@ -104,7 +104,7 @@ class PyDatasetSource(StreamSource):
             return {}
         return {"read ahead": [_as_stacks(chunk) for chunk in chunks]}
 
-    def resume(self, to: Return) -> None:
+    def resume(self, to: ResumePoint) -> None:
         self.seek(to.lap, to.batch)
         self._owed = to.state.get("read ahead", [])
         if to.lap or to.batch:
@@ -139,7 +139,7 @@ class PyDatasetSource(StreamSource):
             getattr(self.given, self._hooks[moment])()
 
     def _can_store(self, layout: Layout) -> bool:
-        return self._first is not None and layout.tree == self._first.tree and all(f.dense for f in layout.forms)
+        return self._first is not None and layout.tree == self._first.tree and all(f.dense for f in layout.specs)
 
     def _batch(self, values: Sequence[np.ndarray]) -> Batch:
         assert self._first is not None

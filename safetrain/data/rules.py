@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from safetrain._private.editions.habits import Habits
+from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
 from safetrain.data.chunks import Chunk
@@ -22,11 +22,11 @@ class BatchRules:
     buckets: list[int] | None
     sharing: Sharing | None
     steps_per_execution: int
-    habits: Habits
+    behaviour: KerasBehaviour
 
     def data(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Return arrays as a checked `Table`, and anything that is already batched as it is."""
-        return data_of(x, y, sample_weight, for_function=self.for_function, habits=self.habits)
+        return data_of(x, y, sample_weight, for_function=self.for_function, behaviour=self.behaviour)
 
     def validation_data(self, given: Any) -> Any:
         """The same for `validation_data`, which holds all its parts in one argument."""
@@ -42,7 +42,7 @@ class BatchRules:
 
     def pack(self, x: Any, y: Any, sample_weight: Any) -> Any:
         """Return the arguments of a `*_on_batch` method as the batch that the step takes."""
-        if self.habits.repacks_batches:
+        if self.behaviour.repacks_batches:
             return (x,) if y is None else keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
         if not self.for_function:
             return x, y, sample_weight
@@ -50,7 +50,7 @@ class BatchRules:
 
     def chunk(self, nest: Any, padder: Padder | None) -> Chunk:
         """Return one batch as a chunk: checked, padded, and cut to this worker's share."""
-        repacks = self.habits.repacks_batches
+        repacks = self.behaviour.repacks_batches
         batch = Batch.of(nest, cast=self.for_function or repacks, sequence=tuple if repacks else list)
         if not self.for_function:
             batch.check_rows()

@@ -25,17 +25,17 @@ class Shards:
         if not self._given:
             raise ValueError("`shards` got no parts. Check the pattern or the folder that listed them.")
         keeps_open = sum(isinstance(part, str) for part in self._given) <= _MOST_OPEN
-        self._parts, forms, chunks = [], [], []
+        self._parts, specs, chunks = [], [], []
         for number, given in enumerate(self._given):
             part = _opened(given, self._name(number))
-            forms.append((tuple(part.shape), np.asarray(part[:0]).dtype))
+            specs.append((tuple(part.shape), np.asarray(part[:0]).dtype))
             chunks.append(chunk_rows(part))
             self._parts.append(part if keeps_open else given)
-        self._starts = np.cumsum([0, *(shape[0] for shape, _ in forms)])
-        self.shape: tuple[int, ...] = (int(self._starts[-1]), *forms[0][0][1:])
-        self.dtype = self._common_dtype(forms)
+        self._starts = np.cumsum([0, *(shape[0] for shape, _ in specs)])
+        self.shape: tuple[int, ...] = (int(self._starts[-1]), *specs[0][0][1:])
+        self.dtype = self._common_dtype(specs)
         self.chunks = (max(chunks), *self.shape[1:])
-        self.reads_any_row = len(forms) <= _MOST_OPEN and all(isinstance(part, np.ndarray) for part in self._parts)
+        self.reads_any_row = len(specs) <= _MOST_OPEN and all(isinstance(part, np.ndarray) for part in self._parts)
         """Whether scattered rows cost little more to read than neighbouring ones."""
 
     @property
@@ -90,9 +90,9 @@ class Shards:
         given = self._given[number]
         return f"part {number} ({given})" if isinstance(given, str) else f"part {number}"
 
-    def _common_dtype(self, forms: list[tuple[tuple[int, ...], np.dtype[Any]]]) -> np.dtype[Any]:
-        first_shape, first_dtype = forms[0]
-        for number, (shape, dtype) in enumerate(forms):
+    def _common_dtype(self, specs: list[tuple[tuple[int, ...], np.dtype[Any]]]) -> np.dtype[Any]:
+        first_shape, first_dtype = specs[0]
+        for number, (shape, dtype) in enumerate(specs):
             if shape[1:] != first_shape[1:]:
                 raise ValueError(
                     f"Shards may differ only in their number of rows, but {self._name(number)} has the shape {shape}, "
@@ -103,7 +103,7 @@ class Shards:
                     f"Shards must share one dtype, but {self._name(number)} is {dtype}, and {self._name(0)} is "
                     f'{first_dtype}. Convert it with .astype("{first_dtype}").'
                 )
-        return max((dtype for _, dtype in forms), key=lambda dtype: dtype.itemsize)
+        return max((dtype for _, dtype in specs), key=lambda dtype: dtype.itemsize)
 
 
 def shards(parts: Iterable[Any]) -> Shards:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from safetrain.data.chunks import Chunk
 from safetrain.data.column import Rows
-from safetrain.data.layout import Fixed, Form, Layout
+from safetrain.data.layout import Layout, LeafSpec, StaticLeaf
 from safetrain.data.nests import Branch
 
 
@@ -43,7 +43,7 @@ class Sharing:
         leaves = [
             leaf._replace(shape=(own, *leaf.shape[1:])) if is_batched(leaf, rows) else leaf for leaf in whole.leaves
         ]
-        return Layout(Branch(Shared, None, (whole.tree, None)), (*leaves, Fixed(int, rows)))
+        return Layout(Branch(Shared, None, (whole.tree, None)), (*leaves, StaticLeaf(int, rows)))
 
     def own_rows(self, rows: Rows, batches: int) -> Rows:
         """Return this worker's among the rows of some equal batches."""
@@ -60,17 +60,17 @@ class Sharing:
             own = self.of_worker(rows)
             tensors = [
                 tensor
-                if not is_batched(form, rows)
+                if not is_batched(spec, rows)
                 else tensor[:, own.start : own.stop]
                 if whole.stacked
                 else cut(tensor, own)
-                for form, tensor in zip(whole.layout.forms, tensors, strict=True)
+                for spec, tensor in zip(whole.layout.specs, tensors, strict=True)
             ]
         return whole._replace(layout=self.layout(whole.layout), tensors=tensors)
 
 
-def is_batched(leaf: Any, rows: int) -> TypeGuard[Form]:
-    return isinstance(leaf, Form) and leaf.shape[:1] == (rows,)
+def is_batched(leaf: Any, rows: int) -> TypeGuard[LeafSpec]:
+    return isinstance(leaf, LeafSpec) and leaf.shape[:1] == (rows,)
 
 
 def cut(tensor: Any, rows: range) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from safetrain import arguments
 from safetrain._private import distribution, editions
 from safetrain._private.editions import kinds
-from safetrain._private.editions.habits import Habits, Loading
+from safetrain._private.editions.behaviour import KerasBehaviour, LoaderOptions
 from safetrain.data.arrays import ArraySource
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
@@ -50,13 +50,18 @@ class Batching:
     sharing: Sharing | None = None
     for_function: bool = False
     """A step function takes batches of any structure, with NumPy floats as `floatx`."""
-    habits: Habits = Habits()
-    loading: Loading = Loading()
+    behaviour: KerasBehaviour = KerasBehaviour()
+    loading: LoaderOptions = LoaderOptions()
     epochs: int = 1
 
 
 def data_of(
-    x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False, habits: Habits = Habits()
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    for_function: bool = False,
+    behaviour: KerasBehaviour = KerasBehaviour(),
 ) -> Any:
     """Return arrays as a checked `Table`, and anything that is already batched as it is."""
     if x is None and y is None and for_function:
@@ -64,7 +69,7 @@ def data_of(
     if x is None:
         raise ValueError("`x` is None. Pass arrays, a tf.data.Dataset, a PyDataset or a generator.")
     if (kind := stream_kind(x)) is None:
-        return Table.of(x, y, sample_weight, for_function=for_function, habits=habits)
+        return Table.of(x, y, sample_weight, for_function=for_function, behaviour=behaviour)
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:
             raise ValueError(f"`{name}` can't be passed beside a {kind}. Have its batches hold (x, y, sample_weight).")
@@ -101,7 +106,7 @@ def open_feed(data: Any, how: Batching) -> Feed:
     if (most := keras.config.max_steps_per_epoch()) and most < (steps or math.inf):
         warn(f"Limiting steps_per_epoch to {most}")
         steps = most
-    stride = 1 if how.habits.cuts_executions else how.steps_per_execution
+    stride = 1 if how.behaviour.cuts_executions else how.steps_per_execution
     cap = steps and math.ceil(steps / stride) * stride
     if data is None and cap is None:
         raise ValueError("There is no `x`, so nothing says how long an epoch is. Pass `steps_per_epoch` (or `steps`).")
@@ -114,7 +119,7 @@ def open_feed(data: Any, how: Batching) -> Feed:
 
 def _laps(source: Source, cap: int | None, how: Batching) -> Laps:
     is_dataset = isinstance(source, DatasetSource)
-    if not how.habits.runs_out:
+    if not how.behaviour.runs_out:
         return Laps(rewinds=not how.training)
     if not how.training or isinstance(source, PyDatasetSource) or (is_dataset and cap in (None, source.batches)):
         return Laps(rewinds=True, keeps_length=is_dataset and source.batches is None, ends_fit=True)
@@ -126,14 +131,14 @@ def _laps(source: Source, cap: int | None, how: Batching) -> Laps:
 def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> Source:
     batch_size = how.batch_size or (math.ceil(len(table.rows) / steps) if steps else DEFAULT_BATCH_SIZE)
     if how.class_weight is not None:
-        table = table.weighted(ClassWeights(how.class_weight, how.habits))
+        table = table.weighted(ClassWeights(how.class_weight, how.behaviour))
     if cap and not how.training:
         table = table.first(cap * batch_size)
     if how.drop_remainder:
         require_a_full_batch(table, batch_size)
     if how.shuffle is True:
         _say_if_chunks_are_too_large(table)
-    padded = how.buckets and any(column.form.ragged_rank for column in table.columns)
+    padded = how.buckets and any(column.spec.ragged_rank for column in table.columns)
     source = ArraySource(
         table,
         batch_size,
@@ -163,10 +168,10 @@ def _stream(data: Any, how: Batching) -> Source:
         data = _undistributed(data)
     if how.drop_remainder:
         raise ValueError(f"`drop_remainder` applies to arrays, and a {kind} is already batched. Drop it there.")
-    if how.class_weight is not None and kind in ("generator", "data loader") and not how.habits.combines_weights:
+    if how.class_weight is not None and kind in ("generator", "data loader") and not how.behaviour.combines_weights:
         raise ValueError(f"`class_weight` can't be used with a {kind}. Have it yield (x, y, sample_weight).")
     # Keras warns of its default too, but a hand-written loop never had one.
-    is_remarked_on = how.shuffle_was_passed or (how.habits.warns_of_shuffle and not how.for_function)
+    is_remarked_on = how.shuffle_was_passed or (how.behaviour.warns_of_shuffle and not how.for_function)
     if how.shuffle and not is_shuffled_here(data) and is_remarked_on:
         warn(
             f"`shuffle=True` is ignored, since a {kind} sets its own order. Shuffle there, and pass shuffle=False.",
@@ -192,8 +197,8 @@ def _undistributed(data: tf.distribute.DistributedDataset) -> tf.data.Dataset:
 
 
 def _converter(kind: str | None, how: Batching) -> Callable[[Any], Batch]:
-    weights = None if how.class_weight is None else ClassWeights(how.class_weight, how.habits)
-    repacks = how.habits.repacks_batches and kind != "tf.data.Dataset"
+    weights = None if how.class_weight is None else ClassWeights(how.class_weight, how.behaviour)
+    repacks = how.behaviour.repacks_batches and kind != "tf.data.Dataset"
 
     def convert(batch: Any) -> Batch:
         if repacks:

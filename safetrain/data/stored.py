@@ -10,7 +10,7 @@ from safetrain.data.buffers import Buffers
 from safetrain.data.column import Column, Rows
 from safetrain.data.dtypes import batch_dtype
 from safetrain.data.lanes import WINDOW_BYTES, Lanes
-from safetrain.data.layout import STACK_BYTES, Form
+from safetrain.data.layout import STACK_BYTES, LeafSpec
 from safetrain.data.storage import Storage
 
 _SMALL_BYTES = 16 << 20
@@ -23,7 +23,7 @@ class StoredColumn(Column):
     def __init__(self, storage: Storage, cast: bool) -> None:
         self._storage, self._buffers = storage, Buffers()
         self._dtype = batch_dtype(storage.sample, storage.name, cast)
-        self.form = Form.of(np.empty(0, self._dtype))._replace(shape=storage.shape)
+        self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=storage.shape)
         self._row_bytes = max(1, self.batch_form(1).nbytes)
         self._held: _HeldRuns | None = None
 
@@ -56,7 +56,7 @@ class StoredColumn(Column):
     def gather(self, rows: Rows) -> list[np.ndarray]:
         wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         shape = (len(wanted), *self._storage.shape[1:])
-        batch = np.empty(shape, object) if self.form.dtype == tf.string else self._buffers.empty(shape, self._dtype)
+        batch = np.empty(shape, object) if self.spec.dtype == tf.string else self._buffers.empty(shape, self._dtype)
         if self._held:
             self._held.copy_to(batch, wanted)
         elif self._storage.reads_any_row:

@@ -19,7 +19,7 @@ from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.batches import Batch, stack
 from safetrain.data.buckets import Padder
-from safetrain.data.chunks import Chunk, Return, Source
+from safetrain.data.chunks import Chunk, ResumePoint, Source
 from safetrain.data.layout import Layout
 from safetrain.memory.interrupter import raise_in
 from safetrain.memory.usage import Trimmer
@@ -233,7 +233,7 @@ class LoaderSource(StreamSource):
     def _open(self) -> Iterator[Any]:
         return iter(self._loader)
 
-    def resume(self, to: Return) -> None:
+    def resume(self, to: ResumePoint) -> None:
         self.seek(to.lap)
         if to.batch and not to.is_final:
             self._iterator = self._open()
@@ -266,7 +266,7 @@ class PaddedSource(StreamSource):
     def state(self, index: int, unread: int) -> dict[str, Any]:
         return self._arrays.state(index, unread)
 
-    def resume(self, to: Return) -> None:
+    def resume(self, to: ResumePoint) -> None:
         self.seek(to.lap, to.batch)
         self._arrays.resume(to)
 

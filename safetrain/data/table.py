@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private.editions.habits import Habits
+from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data import nests
 from safetrain.data.batches import text_bytes
 from safetrain.data.column import Column, Rows
@@ -31,7 +31,13 @@ class Table:
 
     @classmethod
     def of(
-        cls, x: Any, y: Any = None, sample_weight: Any = None, *, for_function: bool = False, habits: Habits = Habits()
+        cls,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        for_function: bool = False,
+        behaviour: KerasBehaviour = KerasBehaviour(),
     ) -> "Table":
         """Check the arrays, and pack them as a step receives them.
 
@@ -40,7 +46,7 @@ class Table:
         if y is None and sample_weight is not None:
             parts = {"x": x, "y": None, "sample_weight": sample_weight}
         else:
-            spread = sample_weight if habits.combines_weights else one_for_each_output(sample_weight, y)
+            spread = sample_weight if behaviour.combines_weights else one_for_each_output(sample_weight, y)
             parts = {"x": x, "y": y, "sample_weight": spread}
             parts = {name: part for name, part in parts.items() if part is not None}
         _refuse_sequences(x, y)
@@ -85,14 +91,14 @@ class Table:
         return self.first(at), replace(self, rows=self.rows[at:])
 
     def fingerprint(self) -> str:
-        row_bytes = sum(column.batch_form(1).nbytes if column.form.dense else 1024 for column in self.columns)
-        forms = ", ".join(str(column.batch_form(len(self.rows))) for column in self.columns)
+        row_bytes = sum(column.batch_form(1).nbytes if column.spec.dense else 1024 for column in self.columns)
+        specs = ", ".join(str(column.batch_form(len(self.rows))) for column in self.columns)
         rows = sample_rows(self.rows, row_bytes)
-        return f"{forms} with checksum {digest(part for column in self.columns for part in column.sample(rows))}"
+        return f"{specs} with checksum {digest(part for column in self.columns for part in column.sample(rows))}"
 
     def text_bytes(self, batch_size: int) -> int:
         """Return the length of a batch's strings, as a sample of the rows has it."""
-        texts = [column for column in self.columns if column.form.dense and column.form.dtype == tf.string]
+        texts = [column for column in self.columns if column.spec.dense and column.spec.dtype == tf.string]
         if not texts:
             return 0
         rows = sample_rows(self.rows, sum(column.batch_form(1).nbytes for column in texts))

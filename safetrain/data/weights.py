@@ -7,19 +7,19 @@ import keras
 import numpy as np
 
 from safetrain._private import editions
-from safetrain._private.editions.habits import Habits
+from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data import nests
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import as_numpy
 from safetrain.data.lanes import Lanes
-from safetrain.data.layout import Form
+from safetrain.data.layout import LeafSpec
 
 
 class ClassWeights:
     """The `class_weight` of a fit, checked, as a look-up from labels to sample weights."""
 
-    def __init__(self, class_weight: Any, habits: Habits) -> None:
-        self._combines = habits.combines_weights
+    def __init__(self, class_weight: Any, behaviour: KerasBehaviour) -> None:
+        self._combines = behaviour.combines_weights
         try:
             self._weights = {int(label): float(weight) for label, weight in class_weight.items()}
         except (AttributeError, TypeError, ValueError):
@@ -59,10 +59,10 @@ class ClassWeightColumn(Column):
     """A column of weights, worked out from the labels of each batch so that there is never an array of them all."""
 
     def __init__(self, labels: Column, by_sample: Column | None, weights: ClassWeights) -> None:
-        if not labels.form.dense:
+        if not labels.spec.dense:
             raise ValueError("`class_weight` needs dense labels. Pass `sample_weight` instead.")
         self._labels, self._by_sample, self._weights = labels, by_sample, weights
-        self.form = Form.of(np.empty(0, editions.floatx()))._replace(shape=labels.form.shape[:-1] or (len(labels),))
+        self.spec = LeafSpec.of(np.empty(0, editions.floatx()))._replace(shape=labels.spec.shape[:-1] or (len(labels),))
 
     def prepared(self, rows: range, order: Lanes | bool) -> Column:
         by_sample = None if self._by_sample is None else self._by_sample.prepared(rows, order)

@@ -19,7 +19,7 @@ import numpy as np
 
 from safetrain._private import editions
 from safetrain._private.editions import kinds
-from safetrain._private.editions.habits import Loading
+from safetrain._private.editions.behaviour import LoaderOptions
 from safetrain.leaks.sites import is_users
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -27,7 +27,7 @@ _MOST_DEPTH = 4
 _MOST_ITEMS = 32
 
 
-def undrawn_seed(data: Any, loading: Loading) -> int:
+def undrawn_seed(data: Any, loading: LoaderOptions) -> int:
     """Return a seed that follows from the generators that `data` may draw from, and leave them where they are."""
     has_workers = isinstance(data, kinds.Sequence) and editions.of(data).loading(data, loading).use_multiprocessing
     return state_of_generators(data) >> 1 if has_workers else 0

@@ -71,13 +71,13 @@ def _glance(recorder: Recorder, run: Callable[[int], None], rounds: int) -> Verd
 
 
 def _measure(recorder: Recorder, run_rounds: Callable[[], None]) -> Verdict:
-    recorder.survey()
+    recorder.info()
     while True:
         run_rounds()
         assert recorder.current is not None
         if not recorder.worth_a_survey():
             return judge([recorder.current])
-        recorder.survey()
+        recorder.info()
         verdict = judge(recorder.windows)
         # Even a single jump needs another look: it may be the first of many.
         explained = verdict.causes or (recorder.windows[-1].is_steady() and verdict.leaking is False)

@@ -120,7 +120,7 @@ class Examination:
         if window is None:
             waited = self._clock - self._stage_start > (3 if stage.imported else 0.5)
             if stage.training or waited or self.recorder.samples[-1].used > self._used_at_stage_start + 128 * MIB:
-                self.recorder.survey()
+                self.recorder.info()
             return
         due = self._stage_start + 2 * (window.samples[0].at - self._stage_start) <= self._clock < 0.6 * self._seconds
         if due and len(window.samples) % 5 == 0 and self._is_long_enough(window):
@@ -142,7 +142,7 @@ class Examination:
         start = min(window.samples[0].at, self._stage_start + (end - self._stage_start) / 5)
         long_view = Window([sample for sample in self.recorder.samples if start <= sample.at <= end], aligned=False)
         if self.recorder.worth_a_survey() or long_view.is_steady():
-            self.recorder.survey(frames)
+            self.recorder.info(frames)
             verdict = judge(self.recorder.windows, long_view)
         else:
             verdict = judge([window], long_view)

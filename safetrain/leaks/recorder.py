@@ -57,7 +57,7 @@ class Recorder:
     def worth_a_survey(self) -> bool:
         return self.current is None or self.current.moved() or self.calls.saw_graphs_grow()
 
-    def survey(self, frames: Iterable[FrameType] = ()) -> None:
+    def info(self, frames: Iterable[FrameType] = ()) -> None:
         """Collect the garbage and see who holds what. That ends the current window and starts the next.
 
         `frames` no longer run, but still have their variables, as those of a traceback do.

@@ -41,7 +41,7 @@ def run_blocks(
         bound: Returns the most steps that the next block may hold.
     """
     watched, stride = bool(hooks.watchers), runner.step.steps_per_execution
-    workers, cuts = runner.step.workers, runner.step.habits.cuts_executions
+    workers, cuts = runner.step.workers, runner.step.behaviour.cuts_executions
     agree = workers.steps_to_run if workers.count > 1 else None
     runner.begin_pass(hooks.watcher_name)
     logs: Logs = {}
@@ -80,7 +80,7 @@ def run_blocks(
             return
     if feed.step % stride:
         hooks.end(feed.step - 1 + (0 if cuts else -feed.step % stride), dict(logs))
-    elif feed.ran_out and (feed.source.batches is None or (feed.cap and runner.step.habits.runs_out)):
+    elif feed.ran_out and (feed.source.batches is None or (feed.cap and runner.step.behaviour.runs_out)):
         hooks.begin(feed.step)  # Keras learns only after this hook that the data has ended
 
 

@@ -11,9 +11,9 @@ from safetrain.loop.callback_model import host_of
 from safetrain.loop.fit import Fit
 from safetrain.loop.fit_arguments import FitArguments
 from safetrain.loop.room import require_room
-from safetrain.loop.scene import LoopScene
 from safetrain.loop.signals import Signals
 from safetrain.loop.start import FreshStart, ResumedStart
+from safetrain.loop.status import LoopStatus
 from safetrain.loop.stops import Stops
 from safetrain.loop.validation import Validation
 from safetrain.memory import MemoryGuard
@@ -53,7 +53,7 @@ def open_fit(
         checkpointer = Checkpointer(series, run)
         checkpointer.require_agreement()
         require_room(guard, sum(each.source.nbytes for each in feeds), runners.model, step.optimizers())
-        stack.enter_context(watching(guard, LoopScene(feeds)))
+        stack.enter_context(watching(guard, LoopStatus(feeds)))
         signals = stack.enter_context(Signals(terminations=series.store is not None))
         stops = Stops(guard, signals, step.workers, checkpointer)
         kind = ResumedStart if series.resuming else FreshStart

@@ -21,7 +21,7 @@ Methods = Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
-class Landing:
+class Redirect:
     """Where Keras's methods of one model lead, for the length of one call."""
 
     model: Any
@@ -30,7 +30,7 @@ class Landing:
     reached: set[str] = field(default_factory=set)
 
 
-_landing: contextvars.ContextVar[Landing | None] = contextvars.ContextVar("landing", default=None)
+_redirect: contextvars.ContextVar[Redirect | None] = contextvars.ContextVar("landing", default=None)
 _defaults: dict[editions.Edition, list[keras_methods.Route]] = collections.defaultdict(list)
 
 
@@ -41,16 +41,16 @@ def is_due(model: Any, name: str) -> bool:
 
 def awaited(model: Any, name: str) -> Callable[..., Any] | None:
     """Return where this method is to land, if a trainer has called it. It may reach a trainer in place of Keras."""
-    landing = _landing.get()
-    is_awaited = landing and landing.model is model and landing.called == name
+    redirect = _redirect.get()
+    is_awaited = redirect and redirect.model is model and redirect.called == name
     return _route(model, name) if is_awaited else None
 
 
 def call(model: Any, name: str, methods: Methods, /, *args: Any, **kwargs: Any) -> tuple[Any, set[str]]:
     """Call the model's own method, with `methods` in place of Keras's. Return its result, and those that it reached."""
-    landing = Landing(model, name, methods)
-    with keras_methods.diverted(_route, editions.of(model)), _landing_on(landing):
-        return getattr(model, name)(*args, **kwargs), landing.reached
+    redirect = Redirect(model, name, methods)
+    with keras_methods.diverted(_route, editions.of(model)), _redirecting(redirect):
+        return getattr(model, name)(*args, **kwargs), redirect.reached
 
 
 def names(method: Callable[..., Any], keyword: str) -> bool:
@@ -78,25 +78,25 @@ def accepts(method: Callable[..., Any], keyword: str) -> bool:
 
 
 def _route(model: Any, name: str) -> Callable[..., Any] | None:
-    landing = _landing.get()
-    if landing is None or landing.model is not model or name not in landing.methods:
+    redirect = _redirect.get()
+    if redirect is None or redirect.model is not model or name not in redirect.methods:
         return next((route(model, name) for route in _defaults[editions.of(model)][-1:]), None)
 
     def land(*args: Any, **kwargs: Any) -> Any:
-        landing.reached.add(name)
-        with _landing_on(None):  # a callback that calls the model gets what it would in any other fit
-            return landing.methods[name](*args, **kwargs)
+        redirect.reached.add(name)
+        with _redirecting(None):  # a callback that calls the model gets what it would in any other fit
+            return redirect.methods[name](*args, **kwargs)
 
     return land
 
 
 @contextlib.contextmanager
-def _landing_on(landing: Landing | None) -> Iterator[None]:
-    token = _landing.set(landing)
+def _redirecting(redirect: Redirect | None) -> Iterator[None]:
+    token = _redirect.set(redirect)
     try:
         yield
     finally:
-        _landing.reset(token)
+        _redirect.reset(token)
 
 
 def _is_running(model: Any, name: str) -> bool:

@@ -82,7 +82,7 @@ class Start(abc.ABC):
     def _open_data(self) -> None:
         for feed in self._run.feeds:
             if isinstance(feed.source, DatasetSource) and self._will_read():
-                feed.source.pay_debts(self._replay)
+                feed.source.replay_skipped_epochs(self._replay)
         self._run.feed.start_at(self._run.epochs.start)
         self._layouts = first_layouts(self._run.feed, "x")
 

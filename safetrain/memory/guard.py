@@ -20,7 +20,7 @@ from safetrain.memory.sizes import Size, format_size, parse_limit
 from safetrain.memory.supervision import Supervision, report_dead_end, request_restart_if_memory_ends_the_program
 from safetrain.memory.tree import ProcessTree
 from safetrain.memory.usage import memory_usage, trim
-from safetrain.memory.watch import Scene, WaitEnded, Watch
+from safetrain.memory.watch import Status, WaitEnded, Watch
 from safetrain.memory.watchdog import Watchdog
 from safetrain.messages import warn
 
@@ -164,7 +164,7 @@ class MemoryGuard:
                 return self._message(*watch.breach, likely_cause)
             ledger = watch.ledger if watch else self._ledger or Ledger(used)
             self._ledger = None if watch else ledger
-            ledger.note(used, watch.scene.activity(sys._getframe()) if watch else UNKNOWN)
+            ledger.note(used, watch.status.activity(sys._getframe()) if watch else UNKNOWN)
             if reason := self._breach(used, self._limits + self._watchdog_limit):
                 self._next_reading = 0.0
                 return self._message(reason, self._cause(ledger, watch), likely_cause)
@@ -188,8 +188,8 @@ class MemoryGuard:
                 f"The worker processes of its input pipeline hold {format_size(in_workers)}. Look at what each keeps "
                 "from batch to batch, or use fewer `workers`."
             )
-        cause = ledger.cause(watch.scene.data_bytes() if watch else 0)
-        return (watch and cause.is_growth and watch.scene.explain(ledger.rise)) or cause
+        cause = ledger.cause(watch.status.data_bytes() if watch else 0)
+        return (watch and cause.is_growth and watch.status.explain(ledger.rise)) or cause
 
     def _message(self, reason: str, cause: Cause, likely_cause: LikelyCause | None) -> str:
         self.restart_helps = cause.restart_helps
@@ -219,13 +219,13 @@ class MemoryGuard:
                 if reason := self._breach(used, self._limits if activity.is_wait else stated, collects=not is_urgent):
                     watch.breach, self._next_reading = (reason, self._cause(ledger, watch)), 0.0
                     if activity.is_wait:
-                        watch.scene.end_wait()
+                        watch.status.end_wait()
             return self._tightest(used).left(used)
         finally:
             self._turn.release()
 
     @contextlib.contextmanager
-    def _watching(self, scene: Scene) -> Iterator[None]:
+    def _watching(self, status: Status) -> Iterator[None]:
         if self._machine is None:
             yield
             return
@@ -233,8 +233,8 @@ class MemoryGuard:
         used = memory_usage()
         if not self._watches:
             report_dead_end("")
-        with self._machine.counting_workers(scene.has_workers):
-            self._watches.append(watch := Watch(scene, used, self._tightest(used).left(used), self._look))
+        with self._machine.counting_workers(status.has_workers):
+            self._watches.append(watch := Watch(status, used, self._tightest(used).left(used), self._look))
             try:
                 yield
             except WaitEnded as ended:
@@ -283,9 +283,9 @@ def check_with_cause(guard: MemoryGuard, likely_cause: LikelyCause) -> None:
     guard._check(likely_cause)
 
 
-def watching(guard: MemoryGuard, scene: Scene) -> contextlib.AbstractContextManager[None]:
+def watching(guard: MemoryGuard, status: Status) -> contextlib.AbstractContextManager[None]:
     """Around a loop that calls `guard.check()`: see where memory rises, and act while it waits for a batch."""
-    return guard._watching(scene)
+    return guard._watching(status)
 
 
 def _report(cause: Cause) -> None:

@@ -13,7 +13,7 @@ _FASTEST_FILL = 16 * GIB  # bytes a second
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
 
 
-class Scene(Protocol):
+class Status(Protocol):
     """What a loop can tell its guard. The parts that know TensorFlow have one."""
 
     has_workers: bool
@@ -43,8 +43,8 @@ class Watch:
         look: Takes a reading while the loop is at some activity, and returns the bytes that are left.
     """
 
-    def __init__(self, scene: Scene, used: int, left: int, look: Callable[["Watch", Activity], int]) -> None:
-        self.scene, self.ledger = scene, Ledger(used)
+    def __init__(self, status: Status, used: int, left: int, look: Callable[["Watch", Activity], int]) -> None:
+        self.status, self.ledger = status, Ledger(used)
         self.breach: tuple[str, Cause] | None = None
         """A breach that no check was there to see, with its cause."""
         self._target, self._ended = threading.get_ident(), threading.Event()
@@ -58,4 +58,4 @@ class Watch:
 
     def _run(self, left: int, look: Callable[["Watch", Activity], int]) -> None:
         while not self._ended.wait(min(max(left / _FASTEST_FILL, _SHORTEST_PAUSE), _LONGEST_PAUSE)):
-            left = look(self, self.scene.activity(sys._current_frames().get(self._target)))
+            left = look(self, self.status.activity(sys._current_frames().get(self._target)))

@@ -11,8 +11,8 @@ from safetrain._private import datasets
 from safetrain.data.chunks import Source
 from safetrain.data.datasets import DatasetSource
 from safetrain.data.digests import SAMPLE_BYTES, checksum, sample_rows
+from safetrain.data.pipeline_info import PipelineInfo
 from safetrain.data.py_datasets import PyDatasetSource
-from safetrain.data.surveys import Survey
 from safetrain.resume import computation, settings
 from safetrain.resume.changes import spelled
 from safetrain.resume.reach import Reach
@@ -26,12 +26,12 @@ _HOW_IT_IS_READ = ("workers", "use_multiprocessing", "max_queue_size")
 def describe(name: str, source: Source) -> dict[str, str]:
     """Return the entries that hold in any release."""
     if isinstance(source, DatasetSource):
-        texts, folders = source.survey.texts(), source.survey.constant_texts()
+        texts, folders = source.info.texts(), source.info.constant_texts()
         return {f"{name}'s files": _files_digest([*texts, *folders], folders)}
     return dict(_of_py_dataset(name, source.given)) if isinstance(source, PyDatasetSource) else {}
 
 
-def pipeline(survey: Survey) -> str:
+def pipeline(info: PipelineInfo) -> str:
     """Describe a pipeline's stages and what its functions compute. It holds for one release of each library."""
     return ", ".join(
         " ".join(
@@ -41,7 +41,7 @@ def pipeline(survey: Survey) -> str:
                 *(computation.digest(function.graph)[:8] for function in datasets.functions(stage)),
             ]
         )
-        for stage in reversed(survey.stages)
+        for stage in reversed(info.stages)
         if datasets.kind(stage) not in _ONLY_TUNING
     )
 

@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.data.datasets import DatasetSource, past_of
+from safetrain.data.datasets import DatasetSource, history_of
+from safetrain.data.pipeline_info import PipelineInfo
 from safetrain.data.py_datasets import PyDatasetSource
-from safetrain.data.surveys import Survey
 from safetrain.messages import warn
 from safetrain.resume.run import Run
 
@@ -31,13 +31,13 @@ def at_the_start(run: Run, read_by_callbacks: Sequence[tf.data.Dataset]) -> Iter
         if run.feeds[1].cap and run.feeds[1].cap != validation.batches and validation.moved_by_prefetching:
             yield "its validation data is shuffled or augmented, and is read only in part. Drop either"
         if isinstance(training, DatasetSource):
-            ours, theirs = training.survey, validation.survey
+            ours, theirs = training.info, validation.info
             # Where each pass is an epoch, the two take turns at a shuffle, and a resumed run takes the same turns.
             takes_turns = not (run.feed.cap or ours.shuffles_lazily or theirs.shuffles_lazily)
             if _share(ours.written, theirs.written) or (_share(ours.reshuffles, theirs.reshuffles) and not takes_turns):
                 yield "training and validation draw from one shuffle, or one layer that augments. Give each its own"
-    kept = [part for feed in run.feeds if isinstance(feed.source, DatasetSource) for part in _state(feed.source.survey)]
-    if kept and any(_share(kept, _state(Survey(dataset))) for dataset in read_by_callbacks):
+    kept = [part for feed in run.feeds if isinstance(feed.source, DatasetSource) for part in _state(feed.source.info)]
+    if kept and any(_share(kept, _state(PipelineInfo(dataset))) for dataset in read_by_callbacks):
         yield "a callback reads the fit's own shuffled or augmented data set, and so moves it on. Build it another"
 
 
@@ -61,13 +61,13 @@ def on_resuming(run: Run, saved: dict[str, Any], present: dict[str, Any], *, is_
         yield "its data set lists its files or rows in another order now. Pass `seed` where it is made"
     elif saved.get("shuffle seeds", present["shuffle seeds"]) != present["shuffle seeds"]:
         yield "its data set shuffles with another seed now. Pass the same one each time"
-    surveys = [feed.source.survey for feed in run.feeds if isinstance(feed.source, DatasetSource)]
-    if is_underway and any(past_of(shuffle).was_read for survey in surveys for shuffle in survey.reshuffles):
+    surveys = [feed.source.info for feed in run.feeds if isinstance(feed.source, DatasetSource)]
+    if is_underway and any(history_of(shuffle).was_read for info in surveys for shuffle in info.reshuffles):
         yield "its data set has been read in this process already, which has moved its shuffle on. Build it anew"
 
 
-def _state(survey: Survey) -> list[Any]:
-    return [*survey.reshuffles, *survey.written]
+def _state(info: PipelineInfo) -> list[Any]:
+    return [*info.reshuffles, *info.written]
 
 
 def _share(some: Sequence[Any], others: Sequence[Any]) -> bool:

@@ -119,8 +119,8 @@ class Identity:
 
     @functools.cached_property
     def shuffle_seeds(self) -> list[list[int]]:
-        surveys = [source.survey for source in self._sources.values() if isinstance(source, DatasetSource)]
-        return [list(datasets.seeds(shuffle)) for survey in surveys for shuffle in survey.shuffles]
+        surveys = [source.info for source in self._sources.values() if isinstance(source, DatasetSource)]
+        return [list(datasets.seeds(shuffle)) for info in surveys for shuffle in info.shuffles]
 
     def _check_lineage(self, found: Archive, saved: dict[str, Any]) -> None:
         if saved.get("follows") and self._series.follows and saved["follows"] != self._series.follows:
@@ -158,7 +158,7 @@ class Identity:
     @functools.cached_property
     def _pipelines(self) -> dict[str, str]:
         pipelines = {name: source for name, source in self._sources.items() if isinstance(source, DatasetSource)}
-        return {f"{name} pipeline": data_contents.pipeline(source.survey) for name, source in pipelines.items()}
+        return {f"{name} pipeline": data_contents.pipeline(source.info) for name, source in pipelines.items()}
 
     def _computations(self) -> dict[str, str]:
         return {name: digest for runner in self._run.active for name, digest in self._first_computation(runner)}

@@ -100,7 +100,7 @@ class PythonState:
                 walk = functools.partial(self._reach, source.given, into_code=True)
                 self._roots[name] = Changes(walk, _is_own_or_draws)
             elif isinstance(source, DatasetSource):  # the pipeline's bookmarks hold those that it writes itself
-                only_read = [each for each in source.survey.variables if id(each) not in self._tracked]
+                only_read = [each for each in source.info.variables if id(each) not in self._tracked]
                 self._roots[name] = Changes(functools.partial(self._reach, only_read, into_code=False))
         if self._seeded_alike:
             self._roots[GLOBAL_GENERATORS] = Changes(functools.partial(self._reach, _generators(), into_code=False))
@@ -133,10 +133,7 @@ class PythonState:
         owners = [*tracked.optimizers.values(), *tracked.metrics.values(), *metrics]
         owners += [inner for each in owners if (inner := getattr(each, "inner_optimizer", None))]
         pipelines = [
-            each
-            for source in self._data.values()
-            if isinstance(source, DatasetSource)
-            for each in source.survey.written
+            each for source in self._data.values() if isinstance(source, DatasetSource) for each in source.info.written
         ]
         variables = [
             *tracked.all_weights,

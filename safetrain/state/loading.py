@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from safetrain._private import editions
 from safetrain._private.editions import kinds
-from safetrain._private.editions.habits import SETTING
+from safetrain._private.editions.behaviour import SETTING
 from safetrain.errors import CheckpointError
 from safetrain.messages import tell, warn
 from safetrain.state import contents

@@ -11,7 +11,7 @@ import numpy as np
 
 from safetrain._private import editions
 from safetrain._private.editions import OptimizerView, kinds
-from safetrain._private.editions.habits import SETTING
+from safetrain._private.editions.behaviour import SETTING
 from safetrain.state.tracked import Tracked, get_state, set_state
 from safetrain.state.variables import assign, describe, remember, variables_of, view
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from safetrain import metal
 from safetrain._private import editions
 from safetrain._private.draws import Draws
-from safetrain._private.editions.habits import Habits
+from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data import nests
 from safetrain.data.layout import Layout
 from safetrain.data.rules import BatchRules
@@ -19,7 +19,7 @@ from safetrain.distribute.replicas import Replicas
 from safetrain.distribute.workers import Workers
 from safetrain.tracing.devices import has_gpu
 from safetrain.tracing.options import Jit, Options
-from safetrain.tracing.rewrites import catalogue, islands
+from safetrain.tracing.rewrites import catalogue, xla_clusters
 from safetrain.tracing.trace import Trace
 from safetrain.tracing.watching import Reads
 
@@ -45,7 +45,7 @@ class Step(abc.ABC):
         self.name, self.options, self.replicas = name, options, replicas
         self.workers = replicas.workers if replicas else Workers()
         self._reads, self._draws = Reads(), Draws()
-        self.rewrites = self._possible_rewrites(may_compile=options.resumable or islands.has_room())
+        self.rewrites = self._possible_rewrites(may_compile=options.resumable or xla_clusters.has_room())
 
     def __call__(self, batch: Any) -> Any:
         """Run the step on one batch, eagerly or in a trace."""
@@ -59,7 +59,7 @@ class Step(abc.ABC):
     @property
     def batch_rules(self) -> BatchRules:
         sharing = self.replicas.sharing if self.replicas else None
-        return BatchRules(self.is_function, self.options.buckets, sharing, self.steps_per_execution, self.habits)
+        return BatchRules(self.is_function, self.options.buckets, sharing, self.steps_per_execution, self.behaviour)
 
     @property
     def model(self) -> Any:
@@ -71,9 +71,9 @@ class Step(abc.ABC):
         return editions.among(self.parts())
 
     @property
-    def habits(self) -> Habits:
+    def behaviour(self) -> KerasBehaviour:
         """How data and logs are treated. A step function has the same whichever Keras it uses."""
-        return editions.of(self.model).habits
+        return editions.of(self.model).behaviour
 
     @abc.abstractmethod
     def parts(self) -> Sequence[Any]:
@@ -114,7 +114,7 @@ class Step(abc.ABC):
 
     def plain(self, logs: Any) -> Logs:
         """Return logs as callbacks get them."""
-        return as_floats(logs, sort=self.habits.sorts_logs)
+        return as_floats(logs, sort=self.behaviour.sorts_logs)
 
     def begin_anew(self) -> None:  # noqa: B027
         """Called when another trainer takes this step over."""

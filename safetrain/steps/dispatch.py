@@ -14,7 +14,7 @@ from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.batches import as_tensor, own_copy
 from safetrain.data.chunks import Chunk
-from safetrain.data.layout import Fixed, Form, Layout
+from safetrain.data.layout import Layout, LeafSpec, StaticLeaf
 from safetrain.errors import RetraceError
 from safetrain.state.closures import ClosureScan
 from safetrain.state.reads.lookups import PLAIN
@@ -155,11 +155,11 @@ class Dispatcher:
             else value
             for place, value in leaves.items()
         ]
-        described = [Form.of(value) if isinstance(value, _TENSORS) else _fixed(value) for value in values]
+        described = [LeafSpec.of(value) if isinstance(value, _TENSORS) else _fixed(value) for value in values]
         objects = {
             f"{place[0]}[{place[1]}]" if place[1] else place[0]: leaf
             for place, leaf in zip(leaves, described, strict=True)
-            if isinstance(leaf, Fixed) and not issubclass(leaf.kind, PLAIN)
+            if isinstance(leaf, StaticLeaf) and not issubclass(leaf.kind, PLAIN)
         }
 
         def roots() -> dict[str, Any]:
@@ -173,7 +173,7 @@ class Dispatcher:
                 (known for known in self._surroundings if known.hold_again(key, present)), _Surroundings(key, present)
             )
             surroundings.scan = present
-        layout = Layout(tree, (*described, Fixed(_Surroundings, surroundings)))
+        layout = Layout(tree, (*described, StaticLeaf(_Surroundings, surroundings)))
         trace = self.traces.get(
             self._declared(layout, leaves),
             lambda signature: self._trace(function, signature, roots(), counts),
@@ -189,7 +189,7 @@ class Dispatcher:
         described = list(layout.leaves)
         for position, (name, index) in enumerate(leaves):
             leaf, specs = described[position], nests.flatten(self._settings.specs.get(name))[0]
-            if name in self._settings.specs and isinstance(leaf, Form) and specs[index].shape.rank is not None:
+            if name in self._settings.specs and isinstance(leaf, LeafSpec) and specs[index].shape.rank is not None:
                 described[position] = leaf._replace(shape=tuple(specs[index].shape))
         return layout._replace(leaves=tuple(described))
 
@@ -237,12 +237,12 @@ def _leaf_names(layout: Layout) -> list[str]:
     ]
 
 
-def _fixed(value: Any) -> Fixed:
+def _fixed(value: Any) -> StaticLeaf:
     try:
         hash(value)
     except TypeError:
-        return Fixed(type(value), _Identity(value))
-    return Fixed(type(value), value)
+        return StaticLeaf(type(value), _Identity(value))
+    return StaticLeaf(type(value), value)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -258,6 +258,6 @@ def _conform(name: str, argument: Any, spec: Any) -> Any:
     tensor = argument if isinstance(argument, _TENSORS) else tf.convert_to_tensor(argument, spec.dtype)
     if not spec.is_compatible_with(tensor):
         raise TypeError(
-            f"`{name}` is {Form.of(tensor)}, which doesn't fit its `signature`, {spec}. Change one of them."
+            f"`{name}` is {LeafSpec.of(tensor)}, which doesn't fit its `signature`, {spec}. Change one of them."
         )
     return tensor

@@ -277,13 +277,13 @@ class Runner:
 
     def _run_block(self, trace: Trace, chunk: Chunk, xla: bool) -> tuple[Chunk, list[Any]]:
         """Run the chunk's first steps, all under XLA or all on the graph. Return those steps and their outputs."""
-        if xla and not self.planner.decision.detour and (done := self._try_xla(trace, chunk)):
+        if xla and not self.planner.decision.fallback_steps and (done := self._try_xla(trace, chunk)):
             return done
         program = self._programs.get(trace, chunk, xla=False)
         if program is None:
             return chunk, trace(chunk.tensors)
-        detour = self.planner.decision.detour if xla else 0
-        block, _ = chunk.split(min(program.most_steps, detour or chunk.steps))
+        fallback_steps = self.planner.decision.fallback_steps if xla else 0
+        block, _ = chunk.split(min(program.most_steps, fallback_steps or chunk.steps))
         outputs = _call(program, block)
         assert not isinstance(outputs, Undone)  # the graph has no guards
         return block, outputs

@@ -86,7 +86,7 @@ class Sizer:
         """Yield from `steps(trace)`, on the whole trace or a split one. If the device runs out, try smaller parts."""
         while True:
             trace, sized = self._trace_for(whole, layout), self._sized[whole]
-            nbytes = sum(form.nbytes for form in layout.forms)
+            nbytes = sum(spec.nbytes for spec in layout.specs)
             undo = _back_up(whole) if nbytes > sized.largest_run and not self._step.replicas else None
             try:
                 yield from list(steps(trace)) if undo else steps(trace)

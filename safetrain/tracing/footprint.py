@@ -94,8 +94,8 @@ class Footprint:
         return _SETUP_OF_AN_OP * sum(1 for _ in graphs.all_ops(self._trace.function.graph))
 
     def _scaled(self, estimate: Callable[[Trace, Layout], int], layout: Layout) -> int:
-        size = max(1, sum(form.nbytes for form in layout.forms))
-        key = estimate, *(round(math.log(each or 1, _ALIKE)) for form in layout.forms for each in form.shape)
+        size = max(1, sum(spec.nbytes for spec in layout.specs))
+        key = estimate, *(round(math.log(each or 1, _ALIKE)) for spec in layout.specs for each in spec.shape)
         if key not in self._known:
             self._known[key] = estimate(self._trace, layout) / size
         return int(self._known[key] * size)
@@ -104,10 +104,10 @@ class Footprint:
 def _rough_bound(trace: Trace, layout: Layout) -> int:
     """Add up all tensors, as if none were freed, and every open axis were as long as all those of an input."""
     opened = [
-        [size or 1 for size, traced in zip(form.shape, open_form.shape, strict=True) if traced is None]
-        for form, open_form in zip(layout.forms, trace.layout.forms, strict=True)
+        [size or 1 for size, traced in zip(spec.shape, open_spec.shape, strict=True) if traced is None]
+        for spec, open_spec in zip(layout.specs, trace.layout.specs, strict=True)
     ]
-    longest = max((size or 1 for form in layout.forms for size in form.shape), default=1)
+    longest = max((size or 1 for spec in layout.specs for size in spec.shape), default=1)
     unknown = max(map(math.prod, opened), default=1)
     total = 0
     for op in trace.function.graph.get_operations():
@@ -129,7 +129,7 @@ def _peak_bytes(trace: Trace, layout: Layout) -> int:
             copy_ops(running_ops(trace.function.graph), values)
             return [values[each.name] for each in trace.function.graph.outputs]
 
-        specs = [form.spec() for form in layout.forms]
+        specs = [spec.type_spec() for spec in layout.specs]
         function = tf.function(with_sizes, autograph=False).get_concrete_function(*specs)
     return _peak(function.graph, layout.rows or 1)
 

@@ -34,9 +34,9 @@ def words(offsets: tf.Tensor, key: tf.Tensor, counter: tf.Tensor) -> tuple[tf.Te
     first = counter[0] + tf.cast(offsets, tf.uint64)
     second = counter[1] + tf.cast(first < counter[0], tf.uint64)
     a, b, c, d = low(first), high(first), low(second), high(second)
-    halves = low(key[0]), high(key[0])
+    split = low(key[0]), high(key[0])
     for turn in range(_ROUNDS):
-        keys = [low(half + turn * step) for half, step in zip(halves, _KEY_STEPS, strict=True)]
+        keys = [low(half + turn * step) for half, step in zip(split, _KEY_STEPS, strict=True)]
         left, right = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
         a, b, c, d = mixed(right, b, keys[0]), low(right), mixed(left, d, keys[1]), low(left)
     return a, b, c, d

@@ -12,8 +12,8 @@ from safetrain.tracing.plans import Budget, obstacle_to_xla
 from safetrain.tracing.trace import Trace, is_static
 
 # A step that trips XLA's guards runs on the graph. Trips that come close together send ever more steps after it.
-_DISTRUST_FOR_A_TRIP = 16
-_MOST_DISTRUST = 1_024
+_BACKOFF_FOR_A_FAILURE = 16
+_MOST_BACKOFF = 1_024
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,20 @@ class Decision:
     """Under "auto", only batches of this size are worth compiling."""
     countdown: int | None = None
     """A run of unknown length is compiled after this many more steps, having shown itself to be long."""
-    detour: int = 0
+    fallback_steps: int = 0
     """How many more steps run on the graph, because XLA's guards have tripped."""
-    distrust: int = 0
+    backoff: int = 0
     """How many steps the next trip adds to its detour. Each sound step under XLA takes one off."""
 
     def to_stored(self) -> dict[str, Any]:
         """Return the form that checkpoints hold. Keys may be added, but never changed."""
         chosen = {"xla": self.xla, "reason": self.reason, "rows": self.rows, "countdown": self.countdown}
-        return {**chosen, "detour": self.detour, "distrust": self.distrust}
+        return {**chosen, "detour": self.fallback_steps, "distrust": self.backoff}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Decision":
         chosen = cls(xla=stored["xla"], reason=stored["reason"], rows=stored["rows"], countdown=stored["countdown"])
-        return dataclasses.replace(chosen, detour=stored.get("detour", 0), distrust=stored.get("distrust", 0))
+        return dataclasses.replace(chosen, fallback_steps=stored.get("detour", 0), backoff=stored.get("distrust", 0))
 
 
 class Planner:
@@ -63,7 +63,7 @@ class Planner:
     @property
     def keeps_tripping(self) -> bool:
         """Whether nearly all steps that are meant for XLA now run on detours."""
-        return self.decision.distrust == _MOST_DISTRUST
+        return self.decision.backoff == _MOST_BACKOFF
 
     def decide(self, trace: Trace, layout: Layout, steps: int | None) -> None:
         """Plan a run of `steps` steps like `layout`. Earlier runs count too, since the program will be kept."""
@@ -94,7 +94,7 @@ class Planner:
         if self.jit is Jit.AUTO:
             self.decision, self._pinned = decision, True
         else:
-            self._set_detour(decision.detour, decision.distrust)
+            self._set_fallback(decision.fallback_steps, decision.backoff)
 
     def forget(self) -> None:
         """The traces have been dropped, so earlier runs no longer count. The present run keeps its decision."""
@@ -109,20 +109,20 @@ class Planner:
 
     def trip(self) -> None:
         """The next step has tripped XLA's guards, so it starts a detour."""
-        distrust = self.decision.distrust
-        self._set_detour(1 + distrust, min(2 * distrust + _DISTRUST_FOR_A_TRIP, _MOST_DISTRUST))
+        backoff = self.decision.backoff
+        self._set_fallback(1 + backoff, min(2 * backoff + _BACKOFF_FOR_A_FAILURE, _MOST_BACKOFF))
 
     def advance(self, steps: int) -> None:
         """Count steps that were meant for XLA, and that have all run there or all on a detour."""
-        detour, distrust = self.decision.detour, self.decision.distrust
-        if detour:
-            self._set_detour(detour - steps, distrust)
-        elif distrust:
-            self._set_detour(0, max(0, distrust - steps))
+        fallback_steps, backoff = self.decision.fallback_steps, self.decision.backoff
+        if fallback_steps:
+            self._set_fallback(fallback_steps - steps, backoff)
+        elif backoff:
+            self._set_fallback(0, max(0, backoff - steps))
 
     def forget_trips(self) -> None:
         """Have the next step tried under XLA, whatever earlier ones met."""
-        self._set_detour(0, 0)
+        self._set_fallback(0, 0)
 
     def give_up(self, reason: str) -> None:
         self.decision = Decision(False, reason, self.decision.rows)
@@ -157,8 +157,8 @@ class Planner:
         self._answer = self._answer or self._ask_jit()
         return self._answer
 
-    def _set_detour(self, detour: int, distrust: int) -> None:
-        self.decision = dataclasses.replace(self.decision, detour=detour, distrust=distrust)
+    def _set_fallback(self, fallback_steps: int, backoff: int) -> None:
+        self.decision = dataclasses.replace(self.decision, fallback_steps=fallback_steps, backoff=backoff)
 
     def _choose_xla(self) -> None:
         self.decision = Decision(

@@ -61,9 +61,9 @@ class Budget:
 
 def obstacle_to_xla(trace: Trace) -> str | None:
     """Return why `"auto"` wouldn't compile a trace, however long the run."""
-    if not all(form.dense for form in trace.layout.forms):
+    if not all(spec.dense for spec in trace.layout.specs):
         return "XLA takes no sparse or ragged input"
-    if any(form.dtype == tf.string for form in trace.layout.forms) and not trace.verdict.front:
+    if any(spec.dtype == tf.string for spec in trace.layout.specs) and not trace.verdict.prologue:
         return "XLA takes no text"
     if not is_static(trace.layout):
         return "the shapes vary, and XLA would keep a program for each (`buckets` bounds them)"

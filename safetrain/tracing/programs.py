@@ -13,14 +13,14 @@ from safetrain import costs
 from safetrain._private import graphs
 from safetrain.data.buffers import padded
 from safetrain.data.chunks import Chunk
-from safetrain.data.layout import STACK_BATCHES, Form, Layout, stack_capacity
+from safetrain.data.layout import STACK_BATCHES, Layout, LeafSpec, stack_capacity
 from safetrain.tracing.devices import has_gpu, moved
-from safetrain.tracing.front import Halves
+from safetrain.tracing.prologue import PrologueSplit
 from safetrain.tracing.trace import Trace, components
 from safetrain.tracing.xla_copy import Guarded, all_finite, guarded_call
 from safetrain.tracing.xla_guards import Guards
 
-_MOST_BEHIND_A_FRONT = 64  # its results are padded for each call, so a short one mustn't cost much
+_MOST_STEPS_WITH_A_PROLOGUE = 64  # its results are padded for each call, so a short one mustn't cost much
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,19 @@ class Program:
     def __init__(
         self, trace: Trace, layout: Layout, *, stacked: bool, xla: bool, guards: Guards, collect: bool = False
     ) -> None:
-        is_compiled_whole = xla and not trace.verdict.front
+        is_compiled_whole = xla and not trace.verdict.prologue
         self._capacity = layout.capacity if stacked and is_compiled_whole else None
         self._moves_stacks = stacked and has_gpu()
         self._can_trip = can_trip = Guards.ERRORS in guards
         self.xla, self.has_run = xla, False
         self.most_steps = output_capacity(trace) if collect else STACK_BATCHES
-        halves = Halves(trace.function, trace.verdict.front, layout.rows or 1) if xla and trace.verdict.front else None
-        if halves:
-            self.most_steps = min(self.most_steps, _MOST_BEHIND_A_FRONT, _capacity_for(halves.specs))
+        split = (
+            PrologueSplit(trace.function, trace.verdict.prologue, layout.rows or 1)
+            if xla and trace.verdict.prologue
+            else None
+        )
+        if split:
+            self.most_steps = min(self.most_steps, _MOST_STEPS_WITH_A_PROLOGUE, _capacity_for(split.specs))
         most = self.most_steps
         stack_size = min(self.most_steps, layout.capacity) if collect else None
 
@@ -65,10 +69,10 @@ class Program:
 
         def block(bounds: tf.Tensor, *tensors: Any) -> list[Any]:
             saved = [(variable, tf.identity(variable)) for variable in undone]
-            if halves:
-                handed = _front_of_each(halves, bounds, tensors, most) if stacked else halves.front(tensors)
+            if split:
+                handed = _prologue_of_each(split, bounds, tensors, most) if stacked else split.prologue(tensors)
                 compiled = tf.function(
-                    functools.partial(steps, functools.partial(halves.rest, guards)), autograph=False, jit_compile=True
+                    functools.partial(steps, functools.partial(split.rest, guards)), autograph=False, jit_compile=True
                 )
                 outputs, sound, passed = compiled(bounds - bounds[0], handed)
             else:
@@ -82,8 +86,10 @@ class Program:
             return [*outputs, tf.where(sound, -1, retry)]
 
         undone = trace.written_variables if can_trip else []
-        forms = (layout if xla else trace.layout).forms
-        specs = [(form._replace(shape=(self._capacity, *form.shape)) if stacked else form).spec() for form in forms]
+        specs = (layout if xla else trace.layout).specs
+        specs = [
+            (spec._replace(shape=(self._capacity, *spec.shape)) if stacked else spec).type_spec() for spec in specs
+        ]
         function = tf.function(block, autograph=False, jit_compile=is_compiled_whole or None)
         self._function = function.get_concrete_function(tf.TensorSpec([2], tf.int32), *specs)
 
@@ -118,16 +124,18 @@ def output_capacity(trace: Trace) -> int:
 
 
 def _capacity_for(specs: Sequence[tf.TensorSpec]) -> int:
-    return stack_capacity([Form(spec.dtype, tuple(spec.shape)) for spec in specs])
+    return stack_capacity([LeafSpec(spec.dtype, tuple(spec.shape)) for spec in specs])
 
 
-def _front_of_each(halves: Halves, bounds: tf.Tensor, stacks: Sequence[tf.Tensor], capacity: int) -> list[tf.Tensor]:
+def _prologue_of_each(
+    split: PrologueSplit, bounds: tf.Tensor, stacks: Sequence[tf.Tensor], capacity: int
+) -> list[tf.Tensor]:
     """Run the front of a block's steps, and return its results as stacks of one length."""
-    handed, *_ = _loop(lambda batch: (halves.front(batch), tf.constant(True)), halves.specs, bounds, stacks, False, 1)
-    paddings = [[[0, capacity - (bounds[1] - bounds[0])], *[[0, 0]] * spec.shape.rank] for spec in halves.specs]
+    handed, *_ = _loop(lambda batch: (split.prologue(batch), tf.constant(True)), split.specs, bounds, stacks, False, 1)
+    paddings = [[[0, capacity - (bounds[1] - bounds[0])], *[[0, 0]] * spec.shape.rank] for spec in split.specs]
     return [
         tf.ensure_shape(tf.pad(stack, padding), [capacity, *spec.shape])
-        for stack, padding, spec in zip(handed, paddings, halves.specs, strict=True)
+        for stack, padding, spec in zip(handed, paddings, split.specs, strict=True)
     ]
 
 

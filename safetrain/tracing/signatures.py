@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from safetrain.data.layout import Fixed, Form, Layout
+from safetrain.data.layout import Layout, LeafSpec, StaticLeaf
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Signatures:
         """Note `layout`, and return the one to trace for it. `fully` opens in all leaves what varied in any."""
         family = self._families.setdefault(_without_sizes(layout), _Family(layout))
         family.varying |= _differing(layout, family.first)
-        sizes = tuple(form.shape[0] for form in layout.forms if form.shape)
+        sizes = tuple(spec.shape[0] for spec in layout.specs if spec.shape)
         if sizes not in family.batch_sizes and len(family.batch_sizes) < self._batch_sizes:
             family.batch_sizes.append(sizes)
         if fully:
@@ -58,7 +58,7 @@ def describe_change(old: Layout, new: Layout, names: Sequence[str]) -> str:
     for name, before, after in zip(names, old.leaves, new.leaves, strict=True):
         if before == after:
             continue
-        if isinstance(before, Fixed) and isinstance(after, Fixed) and hasattr(after.value, "describe_change"):
+        if isinstance(before, StaticLeaf) and isinstance(after, StaticLeaf) and hasattr(after.value, "describe_change"):
             return after.value.describe_change(before.value)
         return f"`{name}` keeps changing: it was {before}, and is now {after}"
     return ""
@@ -68,7 +68,7 @@ def _differing(layout: Layout, first: Layout) -> set[tuple[int, int]]:
     return {
         (position, axis)
         for position, (leaf, other) in enumerate(zip(layout.leaves, first.leaves, strict=True))
-        if isinstance(leaf, Form) and isinstance(other, Form)
+        if isinstance(leaf, LeafSpec) and isinstance(other, LeafSpec)
         for axis, size in enumerate(leaf.shape)
         if size != other.shape[axis]
     }
@@ -76,7 +76,7 @@ def _differing(layout: Layout, first: Layout) -> set[tuple[int, int]]:
 
 def _without_sizes(layout: Layout) -> Layout:
     leaves = (
-        leaf._replace(shape=(None,) * len(leaf.shape)) if isinstance(leaf, Form) else leaf for leaf in layout.leaves
+        leaf._replace(shape=(None,) * len(leaf.shape)) if isinstance(leaf, LeafSpec) else leaf for leaf in layout.leaves
     )
     return Layout(layout.tree, tuple(leaves))
 
@@ -84,7 +84,7 @@ def _without_sizes(layout: Layout) -> Layout:
 def _opened(layout: Layout, axes: set[tuple[int, int]]) -> Layout:
     leaves = (
         leaf._replace(shape=tuple(None if (position, axis) in axes else size for axis, size in enumerate(leaf.shape)))
-        if isinstance(leaf, Form)
+        if isinstance(leaf, LeafSpec)
         else leaf
         for position, leaf in enumerate(layout.leaves)
     )

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from safetrain._private import caches, graphs
 from safetrain.data import nests
-from safetrain.data.layout import Fixed, Layout
+from safetrain.data.layout import Layout, StaticLeaf
 from safetrain.tracing import xla_guards, xla_rule
 from safetrain.tracing.options import Jit
 from safetrain.tracing.rewrites.catalogue import Choice, rewriting
@@ -19,7 +19,7 @@ from safetrain.tracing.rewrites.catalogue import Choice, rewriting
 Body = Callable[[Any], Any]
 
 
-class _Litter:
+class _DroppedGraphs:
     """The note that graphs were dropped. They are cycles, which Python may leave alone for hundreds of MiB."""
 
     present = False
@@ -31,9 +31,9 @@ class _Litter:
 
 
 def collect_dropped_traces() -> None:
-    if _Litter.present:
+    if _DroppedGraphs.present:
         gc.collect()
-        _Litter.present = False
+        _DroppedGraphs.present = False
 
 
 class Trace:
@@ -75,10 +75,10 @@ class Trace:
             finally:
                 gradients.extend(_custom_gradients(tf.compat.v1.get_default_graph()))
 
-        weakref.finalize(self, _Litter.note, gradients).atexit = False
+        weakref.finalize(self, _DroppedGraphs.note, gradients).atexit = False
         tried = None
         while tried != self._choice:  # a rewrite that couldn't give the gradient asked of it has left the choice
-            tried, specs = self._choice, [form.spec() for form in layout.forms]
+            tried, specs = self._choice, [spec.type_spec() for spec in layout.specs]
             self.function = tf.function(step, autograph=False).get_concrete_function(*specs)
         # The registry would pin the graph for good, and the optimizer alone adds an entry to each trace.
         if not differentiable:
@@ -124,7 +124,7 @@ def components(tensors: Sequence[Any]) -> Sequence[tf.Tensor]:
 
 
 def is_static(layout: Layout) -> bool:
-    return all(isinstance(leaf, Fixed) or (leaf.dense and None not in leaf.shape) for leaf in layout.leaves)
+    return all(isinstance(leaf, StaticLeaf) or (leaf.dense and None not in leaf.shape) for leaf in layout.leaves)
 
 
 def _output(leaf: Any) -> Any:

@@ -71,8 +71,8 @@ def dtypes_of(op: tf.Operation) -> set[str]:
         return set()
     attributes = ("Tidx",) if op.type == "Range" else _DTYPE_ATTRIBUTES
     dtypes = [op.get_attr(each.name) for each in op.op_def.attr if each.name in attributes]
-    halves, handles = (tf.float16, tf.bfloat16), (tf.resource, tf.variant)
-    return {"float32" if dtype in halves else dtype.name for dtype in dtypes if dtype not in handles}
+    half_precision, handles = (tf.float16, tf.bfloat16), (tf.resource, tf.variant)
+    return {"float32" if dtype in half_precision else dtype.name for dtype in dtypes if dtype not in handles}
 
 
 def shaping_inputs(op: tf.Operation) -> list[tf.Tensor]:

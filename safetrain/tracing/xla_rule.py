@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from safetrain._private import datasets, graphs
-from safetrain.tracing import front, xla_copy, xla_guards, xla_ops
+from safetrain.tracing import prologue, xla_copy, xla_guards, xla_ops
 from safetrain.tracing.devices import has_gpu
 
 _LOOPS = ("While", "StatelessWhile")
@@ -24,7 +24,7 @@ _GUESSED_TRIPS = 10
 # some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
 _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
-_LEAST_OPS_BEHIND_A_FRONT = 30  # more than it has itself
+_LEAST_OPS_AFTER_A_PROLOGUE = 30  # more than it has itself
 _LEAST_STEPS_ON_A_GPU = 3_000  # it also tunes its kernels there, at a cost that hasn't been measured
 # The graph spreads a large op over the cores, so beyond so many elements, fusing it saves only a share.
 _ELEMENTS_FOR_ONE_CORE = 1 << 15
@@ -44,7 +44,7 @@ class XlaVerdict:
     obstacle: str | None = None
     """Why not to compile, as the end of a sentence."""
     steps_to_repay: int = 0
-    front: frozenset[str] = frozenset()
+    prologue: frozenset[str] = frozenset()
     """The names of the ops that run on the graph, before the compiled rest."""
 
 
@@ -54,7 +54,7 @@ def judge(graph: tf.Graph) -> XlaVerdict:
     ops = overhead = fusible = spread = looped = products = 0
     blocked = {op: obstacle for op in graph.get_operations() if (obstacle := _first_obstacle(op, on_cpu))}
     texts = [op for op in graph.get_operations() if op.type == "Placeholder" and op.outputs[0].dtype == tf.string]
-    ahead = front.find([*blocked, *texts]) if on_cpu and blocked else frozenset()
+    ahead = prologue.find([*blocked, *texts]) if on_cpu and blocked else frozenset()
     if blocked and not ahead:
         return XlaVerdict(next(iter(blocked.values())))
     for op, calls, place in _walk((op for op in graph.get_operations() if op.name not in ahead), 1, "top"):
@@ -73,7 +73,7 @@ def judge(graph: tf.Graph) -> XlaVerdict:
     if on_cpu and graphs.captured_bytes(graph) > _MOST_VARIABLE_BYTES:
         return XlaVerdict("XLA would need a second copy of the model's large variables")
     saving = overhead + fusible - (1 - _SHARE_THAT_FUSING_SAVES) * spread
-    if ahead and ops < len(ahead) + _LEAST_OPS_BEHIND_A_FRONT:
+    if ahead and ops < len(ahead) + _LEAST_OPS_AFTER_A_PROLOGUE:
         return XlaVerdict(next(iter(blocked.values())))
     steps = math.ceil(_COST_OF_COMPILING_AN_OP * ops / max(1, saving))
     return XlaVerdict(None, steps if on_cpu else max(steps, _LEAST_STEPS_ON_A_GPU), ahead)

@@ -17,7 +17,7 @@ from benchmarks import programs
 from benchmarks.programs import Killed, Program, stopper
 from safetrain import MemoryLimitError, SafeTrainer, memory_usage
 from safetrain._private import datasets, models
-from safetrain.data import bookmarks
+from safetrain.data import iterator_states
 from safetrain.errors import SafeTrainWarning
 from safetrain.resume import replay
 from tests.zoo import Recorder, assert_identical, data, linear, numbered, reseed
@@ -289,8 +289,8 @@ def replayed(monkeypatch):
     """The batches that resumed runs have read only to find their place."""
     counted, count = [], replay.Replay.__call__
     monkeypatch.setattr(replay.Replay, "__call__", lambda *args: (counted.append(None), count(*args)))
-    monkeypatch.setattr(bookmarks, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(bookmarks, "_SECONDS_A_SECOND_SPENT", 0)
+    monkeypatch.setattr(iterator_states, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(iterator_states, "_SECONDS_A_SECOND_SPENT", 0)
     return counted
 
 

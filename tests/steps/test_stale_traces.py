@@ -17,7 +17,7 @@ from safetrain._private import graphs
 from safetrain.errors import SafeTrainWarning
 from safetrain.state.closures import ClosureScan
 from safetrain.tracing.watching import Reads
-from tests.reads import programs
+from tests.introspection import programs
 
 X = np.linspace(-1, 1, 24, dtype="float32").reshape(12, 2)
 Y = X.sum(axis=1, keepdims=True)

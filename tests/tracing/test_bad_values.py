@@ -12,7 +12,7 @@ from keras import layers
 
 import safetrain
 from safetrain import SafeTrainer
-from safetrain.data.layout import Form, Layout
+from safetrain.data.layout import Layout, LeafSpec
 from safetrain.steps.runner import Runner
 from safetrain.tracing import plans
 from safetrain.tracing.options import Jit
@@ -169,7 +169,7 @@ def test_a_trace_holds_the_same_ops_whatever_the_plan():
         def body(x):
             return tf.gather(x, tf.cast(tf.random.stateless_uniform([], [1, 2]), "int32"))
 
-        graph = Trace(body, Layout(None, (Form(tf.float32, (4,)),)), jit).function.graph
+        graph = Trace(body, Layout(None, (LeafSpec(tf.float32, (4,)),)), jit).function.graph
         return [op.node_def for op in graph.get_operations()]
 
     assert ops(Jit.AUTO) == ops(Jit.ON) == ops(Jit.OFF)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from keras import layers
 
 from safetrain import RetraceError, SafeTrainer, metal
-from safetrain.data.layout import Form, Layout
+from safetrain.data.layout import Layout, LeafSpec
 from safetrain.errors import SafeTrainWarning
 from safetrain.steps.runner import Runner
 from safetrain.tracing import plans, xla_rule
@@ -69,7 +69,7 @@ def test_without_xla_the_weights_are_keras_own_bit_for_bit():
 
 
 def verdict(body, *shapes):
-    forms = tuple(Form(tf.float32, shape) for shape in shapes or [(4, 3)])
+    forms = tuple(LeafSpec(tf.float32, shape) for shape in shapes or [(4, 3)])
     return Trace(body, Layout(None, forms), Jit.AUTO).verdict
 
 

@@ -15,7 +15,7 @@ from safetrain._private import graphs, scopes
 from safetrain._private.access import Module, needed
 from safetrain._private.draws import Draws
 from safetrain._private.editions import keras_2_optimizers
-from safetrain._private.editions.habits import Extras, Habits, Loading
+from safetrain._private.editions.behaviour import Keras2Arguments, KerasBehaviour, LoaderOptions
 from safetrain._private.editions.keras_3 import Edition, OptimizerView, Scope, shell_of
 
 backend = Module("tf_keras.src.backend")
@@ -35,7 +35,7 @@ class Keras2(Edition):
     package, number = "tf_keras", 2
     keras: Any = tf_keras
     loop_module = "tf_keras.src.engine.training"
-    habits = Habits(
+    behaviour = KerasBehaviour(
         repacks_batches=True,
         combines_weights=True,
         cuts_executions=True,
@@ -58,21 +58,25 @@ class Keras2(Edition):
             )
         super().check(strategy)
 
-    def take_extras(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, Extras]:
+    def split_arguments(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any, Keras2Arguments]:
         later, shared = _later_parameters(name), _SHARED[name]
         if len(args) > shared + len(later):
             raise TypeError(f"`{name}` takes at most {shared + len(later)} arguments, but got {len(args)}.")
         kwargs = dict(**dict(zip(later, args[shared:], strict=False)), **kwargs)
-        given = {key: kwargs.pop(key) for key in (*Loading._fields, "reset_metrics") if key in later and key in kwargs}
+        given = {
+            key: kwargs.pop(key) for key in (*LoaderOptions._fields, "reset_metrics") if key in later and key in kwargs
+        }
         reset_metrics = given.pop("reset_metrics", True)
         for key in given.keys() - {"use_multiprocessing"}:
             given[key] = arguments.count(key, given[key], least=0)
-        return args[:shared], kwargs, Extras(Loading(**given), reset_metrics)
+        return args[:shared], kwargs, Keras2Arguments(LoaderOptions(**given), reset_metrics)
 
     def verbosity(self, verbose: Any) -> Any:
         return (1 if tf_keras.utils.is_interactive_logging_enabled() else 2) if verbose == "auto" else verbose
 
-    def loading(self, sequence: Any, given: Loading) -> Loading:
+    def loading(self, sequence: Any, given: LoaderOptions) -> LoaderOptions:
         return given
 
     def length(self, sequence: Any) -> int | None:

@@ -12,7 +12,7 @@ import tf_keras
 
 from safetrain._private import graphs
 from safetrain._private.access import needed
-from safetrain._private.editions.habits import SETTING
+from safetrain._private.editions.behaviour import SETTING
 from safetrain._private.editions.keras_3 import OptimizerView, shell_of
 
 Named = Iterator[tuple[str, Any]]

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from safetrain._private.access import needed
 from safetrain._private.draws import Draws
-from safetrain._private.editions.habits import Extras, Habits, Loading
+from safetrain._private.editions.behaviour import Keras2Arguments, KerasBehaviour, LoaderOptions
 
 Scope = contextlib.AbstractContextManager[Any]
 
@@ -79,7 +79,7 @@ class Edition:
     keras: Any = keras
     loop_module = "keras.src.backend.tensorflow.trainer"
     """Where `fit` and its kin are written."""
-    habits = Habits()
+    behaviour = KerasBehaviour()
 
     def __str__(self) -> str:
         return f"Keras {self.number} (`{self.package}`)"
@@ -107,16 +107,18 @@ class Edition:
 
     # Calls
 
-    def take_extras(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, Extras]:
+    def split_arguments(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any, Keras2Arguments]:
         """Return a call of one of the six methods in the trainer's form, and the arguments that the trainer lacks."""
-        return args, kwargs, _NO_EXTRAS
+        return args, kwargs, _NO_KERAS_2_ARGUMENTS
 
     def verbosity(self, verbose: Any) -> Any:
         """Return `verbose` as callbacks find it in their `params`."""
         return verbose
 
-    def loading(self, sequence: Any, given: Loading) -> Loading:
-        return Loading(sequence.workers, sequence.use_multiprocessing, sequence.max_queue_size)
+    def loading(self, sequence: Any, given: LoaderOptions) -> LoaderOptions:
+        return LoaderOptions(sequence.workers, sequence.use_multiprocessing, sequence.max_queue_size)
 
     def length(self, sequence: Any) -> int | None:
         return sequence.num_batches
@@ -221,7 +223,7 @@ class Edition:
         return initializer if isinstance(getattr(initializer, "seed", None), int) else None
 
 
-_NO_EXTRAS = Extras()
+_NO_KERAS_2_ARGUMENTS = Keras2Arguments()
 
 
 def _from_a_file(load: Callable[[io.BytesIO], Any], buffer: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.tracing.rewrites import islands
+from safetrain.tracing.rewrites import xla_clusters
 from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, is_large, is_plain, pull_back
 
 _NAME = "attention"
@@ -65,12 +65,12 @@ def _swapped(x: tf.Tensor) -> tf.Tensor:
 
 
 def _forward(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tuple[Tensors, Tensors]:
-    shares = islands.call(_shares, settings, [scores, mask])
+    shares = xla_clusters.call(_shares, settings, [scores, mask])
     return [shares], [shares]
 
 
 def _backward(settings: Settings, inputs: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
-    return [islands.call(_gradient, settings, [*saved, *upstream, inputs[1]]), None]
+    return [xla_clusters.call(_gradient, settings, [*saved, *upstream, inputs[1]]), None]
 
 
 def _masked(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:

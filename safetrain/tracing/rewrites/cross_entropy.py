@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.tracing.rewrites import islands
+from safetrain.tracing.rewrites import xla_clusters
 from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, elements, is_large, is_plain
 
 _NAME = "cross-entropy"
@@ -33,14 +33,14 @@ def _apply(
 
 
 def _forward(original: Callable[..., Any], labels: tf.Tensor, logits: tf.Tensor) -> tuple[Tensors, Tensors]:
-    losses, top, total = islands.call(_losses, None, [labels, logits])
+    losses, top, total = xla_clusters.call(_losses, None, [labels, logits])
     # For a label out of range, TensorFlow's kernel raises its own error.
     is_sound = tf.reduce_all((labels >= 0) & (labels < logits.shape[-1]))
     return [tf.cond(is_sound, lambda: losses, lambda: original(labels, logits, from_logits=True))], [top, total]
 
 
 def _backward(inputs: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
-    return [None, islands.call(_gradient, None, [*inputs, *saved, *upstream])]
+    return [None, xla_clusters.call(_gradient, None, [*inputs, *saved, *upstream])]
 
 
 def _losses(_: None, labels: tf.Tensor, logits: tf.Tensor) -> Tensors:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain.tracing import philox
-from safetrain.tracing.rewrites import islands
+from safetrain.tracing.rewrites import xla_clusters
 from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_plain
 
 # A uniform float32 is the low 23 bits of a word, as a fraction of this.
@@ -28,7 +28,7 @@ def _apply(site: Site, _: Any, x: Any, rate: Any, seed: Any, noise_shape: Any = 
         return NotImplemented
     key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
     least = tf.constant(math.ceil(float(np.float32(rate)) * _ONE))
-    packed = islands.call(_kept, math.ceil(count / 4), [key, counter, least])
+    packed = xla_clusters.call(_kept, math.ceil(count / 4), [key, counter, least])
     kept = tf.reshape(tf.bitcast(packed, tf.uint8), [-1])[:count]
     return tf.where(tf.reshape(tf.cast(kept, tf.bool), x.shape), x * (1 / (1 - rate)), 0.0)
 

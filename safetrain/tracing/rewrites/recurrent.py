@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras import activations, layers
 
 from safetrain._private import graphs
-from safetrain.tracing.rewrites import cells, islands, time_loops, wide_loops
+from safetrain.tracing.rewrites import cells, time_loops, wide_loops, xla_clusters
 from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, is_large, is_plain, is_stock
 
 _NAME = "recurrent layers"
@@ -48,7 +48,7 @@ def _apply(site: Site, _: Any, layer: Any, sequences: Any, initial_state: Any, m
     if not is_taped or (compiles and rows >= _WIDE_BATCH and x.shape[-1] <= 2 * cell.units):
         results = _within_the_loop(site, layer, by_row, first, is_taped=is_taped)
     else:
-        results = _hoisted(site, layer, by_row, first, islands.call if compiles else _on_the_graph)
+        results = _hoisted(site, layer, by_row, first, xla_clusters.call if compiles else _on_the_graph)
     states = results[: len(first)]
     outputs = results[-1] if layer.return_sequences else states[0][None]
     if keep is not None:
@@ -138,13 +138,13 @@ def _within_the_loop(site: Site, layer: Any, by_row: Tensors, first: Tensors, *,
     sizes = [rows // 2, rows - rows // 2] if rows >= _WIDE_BATCH else [rows]
 
     def forward(*inputs: Any) -> tuple[Tensors, Tensors]:
-        last, befores = islands.call(wide_loops.forward, (kind, kept), inputs)
+        last, befores = xla_clusters.call(wide_loops.forward, (kind, kept), inputs)
         return _results(layer, last, befores), befores
 
     def backward(inputs: Tensors, befores: Tensors, upstream: Tensors) -> Tensors:
         d_outputs = upstream[-1] if layer.return_sequences else None
         tensors = [*inputs[:4], d_outputs, *inputs[4:-count], *befores, *upstream[:count]]
-        d_x, d_weights, d_first = islands.call(wide_loops.backward, kind, tensors)
+        d_x, d_weights, d_first = xla_clusters.call(wide_loops.backward, kind, tensors)
         return [d_x, None, None, None, *d_weights, *d_first]
 
     def split(tensor: Any) -> Tensors:

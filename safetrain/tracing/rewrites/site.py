@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from safetrain._private import graphs, keras_methods
 from safetrain._private.layers import Place
-from safetrain.tracing.rewrites import islands
+from safetrain.tracing.rewrites import xla_clusters
 
 # Below this many elements an op's cost is mostly the executor's, and XLA does best with the whole step.
 _LARGE = 1 << 17
@@ -34,7 +34,7 @@ class Site:
     """One trace in the making, as the rewrites see it.
 
     Args:
-        compiles: Whether they may use `islands`.
+        compiles: Whether they may use `xla_clusters`.
     """
 
     def __init__(self, graph: tf.Graph, names: Sequence[str], *, compiles: bool) -> None:
@@ -101,10 +101,10 @@ class Site:
         """Return `function(settings, *inputs)` from an island. A second one gives its gradient from the same inputs."""
 
         def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
-            return [islands.call(function, settings, tensors)], []
+            return [xla_clusters.call(function, settings, tensors)], []
 
         def backward(tensors: Tensors, _: Tensors, upstream: Tensors) -> Tensors:
-            return islands.call(pull_back, (function, settings), [*upstream, *tensors])
+            return xla_clusters.call(pull_back, (function, settings), [*upstream, *tensors])
 
         return self.with_gradient(name, forward, backward, inputs)[0]
 

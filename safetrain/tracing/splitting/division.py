@@ -42,7 +42,7 @@ class Division:
         graph = rows.trace.function.graph
         self.settled = {op for op in self._ops if reads_only_a_shape(op) and all(map(rows.is_fixed, op.inputs))}
         """The ops that read only shapes which no batch changes, and so wait for nothing."""
-        batch = [each.op for each in graph.inputs[: len(rows.example.forms)] if rows.has_rows(each)]
+        batch = [each.op for each in graph.inputs[: len(rows.example.specs)] if rows.has_rows(each)]
         self._of_batch = self._descendants(batch, shapes_too=True)
         self._of_data = self._descendants(batch)
         self._of_weights = self._descendants(filter(_reads_weights, self._ops))

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.data.layout import Form, Layout
+from safetrain.data.layout import Layout, LeafSpec
 from safetrain.state.variables import remember
 from safetrain.tracing.splitting.copying import ancestors, copy_ops, inputs_of, running_ops
 from safetrain.tracing.trace import Trace
@@ -30,7 +30,7 @@ class Rows:
     def __init__(self, trace: Trace, example: Layout, unit: int) -> None:
         self.trace, self.example, self.unit = trace, example, unit
         self.ops = running_ops(trace.function.graph)
-        self.has_open_axes = any(None in form.shape[1:] for form in trace.layout.forms)
+        self.has_open_axes = any(None in spec.shape[1:] for spec in trace.layout.specs)
         self._shapes = self._measure()
 
     def has_rows(self, tensor: tf.Tensor) -> bool:
@@ -62,20 +62,20 @@ class Rows:
         """Return a batch that any step takes: fractions, and labels, tokens and masks of 0 and 1."""
         rng = np.random.default_rng(0)
 
-        def draw(form: Form) -> np.ndarray:
-            sizes = (rows, *form.shape[1:]) if is_batched(form, self.example) else form.shape
+        def draw(spec: LeafSpec) -> np.ndarray:
+            sizes = (rows, *spec.shape[1:]) if is_batched(spec, self.example) else spec.shape
             shape = [size or 0 for size in sizes]
             fractions = np.asarray(rng.uniform(0.1, 0.9, shape))
-            if form.dtype == tf.string:
+            if spec.dtype == tf.string:
                 return np.where(fractions < 0.5, "0", "1").astype(object)
-            whole = not (form.dtype.is_floating or form.dtype.is_complex)
-            return np.asarray(fractions < 0.6 if whole else fractions).astype(form.dtype.as_numpy_dtype)
+            whole = not (spec.dtype.is_floating or spec.dtype.is_complex)
+            return np.asarray(fractions < 0.6 if whole else fractions).astype(spec.dtype.as_numpy_dtype)
 
-        return list(map(draw, self.example.forms))
+        return list(map(draw, self.example.specs))
 
     def try_out(self, body: Callable[..., Any], batches: Sequence[Sequence[np.ndarray]]) -> list[Any]:
         """Return `body(*tensors)` for each made-up batch, and leave the variables as they were."""
-        specs = [form.spec() for form in self.trace.layout.forms]
+        specs = [spec.type_spec() for spec in self.trace.layout.specs]
         function = tf.function(body, autograph=False).get_concrete_function(*specs)
         undo = remember(graphs.written_variables(function))
         try:
@@ -106,22 +106,22 @@ class Rows:
 
         once = self.made_up(self.unit)
         twice = [
-            np.concatenate([array, array]) if is_batched(form, self.example) else array
-            for array, form in zip(once, self.example.forms, strict=True)
+            np.concatenate([array, array]) if is_batched(spec, self.example) else array
+            for array, spec in zip(once, self.example.specs, strict=True)
         ]
         few, more = ([tuple(shape.numpy().tolist()) for shape in run] for run in self.try_out(shapes, [once, twice]))
         return {tensor.name: pair for tensor, pair in zip(unknown, zip(few, more, strict=True), strict=True)}
 
 
-def is_batched(form: Form, layout: Layout) -> bool:
-    return bool(form.shape) and form.shape[0] == layout.rows
+def is_batched(spec: LeafSpec, layout: Layout) -> bool:
+    return bool(spec.shape) and spec.shape[0] == layout.rows
 
 
 def with_open_rows(traced: Layout, example: Layout) -> Layout:
     """Return the layout that was traced for `example`, with its batch axis left open."""
     leaves = (
         leaf._replace(shape=(None, *leaf.shape[1:]))
-        if isinstance(leaf, Form) and isinstance(real, Form) and is_batched(real, example)
+        if isinstance(leaf, LeafSpec) and isinstance(real, LeafSpec) and is_batched(real, example)
         else leaf
         for leaf, real in zip(traced.leaves, example.leaves, strict=True)
     )

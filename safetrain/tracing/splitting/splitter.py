@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain.data import nests
-from safetrain.data.layout import Form, Layout
+from safetrain.data.layout import Layout, LeafSpec
 from safetrain.tracing.options import Jit
 from safetrain.tracing.splitting import evidence
 from safetrain.tracing.splitting.assembly import Assembly
@@ -31,7 +31,7 @@ class Splitter:
     """
 
     def __init__(self, layout: Layout, example: Layout, make_trace: Callable[[Layout], Trace], size: int) -> None:
-        if not all(form.dense for form in layout.forms):
+        if not all(spec.dense for spec in layout.specs):
             raise UnsplittableError("its batches are sparse or ragged, and only dense ones can be cut into parts")
         try:
             self._open = make_trace(layout)
@@ -58,7 +58,7 @@ class Splitter:
 
         def body(batch: Any) -> Any:
             leaves = zip(nests.flatten(batch)[0], layout.leaves, strict=True)
-            outputs = Assembly(self._division, [leaf for leaf, form in leaves if isinstance(form, Form)]).run(size)
+            outputs = Assembly(self._division, [leaf for leaf, spec in leaves if isinstance(spec, LeafSpec)]).run(size)
             structure = self._open.function.structured_outputs
             return self._open.pack(tf.nest.pack_sequence_as(structure, outputs, expand_composites=True))
 

@@ -11,9 +11,9 @@ import tensorflow as tf
 from keras import layers
 
 from safetrain._private import graphs
-from safetrain.tracing.rewrites import islands
+from safetrain.tracing.rewrites import xla_clusters
 from safetrain.tracing.rewrites.catalogue import REWRITES
-from tests.rewrites.oracle import compare, normal, scramble, with_gradients
+from tests.tracing.rewrites.oracle import compare, normal, scramble, with_gradients
 
 X = normal(np.random.default_rng(0), 4, 3, 5)
 
@@ -141,7 +141,7 @@ def test_an_island_keeps_no_trace_alive():
     layer = built(layers.LayerNormalization())
     graph = weakref.ref(compare(with_gradients(layer), [X]).function.graph)
     gc.collect()
-    assert islands._islands and graph() is None
+    assert xla_clusters._clusters and graph() is None
 
 
 def test_the_patches_reach_no_other_thread_and_end_with_the_trace():

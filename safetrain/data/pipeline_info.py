@@ -24,7 +24,7 @@ _ELEMENT_OVERHEAD = 200
 _PREFETCHED_BATCHES = 16
 
 
-class Survey:
+class PipelineInfo:
     """The stages of one pipeline, and the state that they keep. Nothing here runs the pipeline."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:

@@ -6,7 +6,7 @@ SETTING = "setting:"
 """How the name begins of an optimizer's variable that holds a setting, such as a `beta_1`."""
 
 
-class Habits(NamedTuple):
+class KerasBehaviour(NamedTuple):
     """What an edition's methods do with the data that they are given."""
 
     repacks_batches: bool = False
@@ -22,7 +22,7 @@ class Habits(NamedTuple):
     """Whether even the default `shuffle=True` is remarked on, for data that sets its own order."""
 
 
-class Loading(NamedTuple):
+class LoaderOptions(NamedTuple):
     """How the batches of a Sequence are read."""
 
     workers: int = 1
@@ -30,8 +30,8 @@ class Loading(NamedTuple):
     max_queue_size: int = 10
 
 
-class Extras(NamedTuple):
+class Keras2Arguments(NamedTuple):
     """The arguments of one call that only Keras 2's methods have."""
 
-    loading: Loading = Loading()
+    loading: LoaderOptions = LoaderOptions()
     reset_metrics: bool = True

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import datasets
-from safetrain.data.surveys import Survey
+from safetrain.data.pipeline_info import PipelineInfo
 
 MOST_BYTES = 64 << 20
 _LEAST_BATCHES = 64
@@ -17,7 +17,7 @@ _SECONDS_A_SECOND_SPENT = 30
 _TRIES = 20
 
 
-class Bookmark(NamedTuple):
+class IteratorState(NamedTuple):
     """A pipeline's state before batch `index` of a lap. At the lap's start it has no iterator yet."""
 
     batch: int
@@ -25,21 +25,21 @@ class Bookmark(NamedTuple):
     iterator: bytes | None = None
 
 
-class Bookmarks:
+class IteratorStates:
     """The bookmarks of the present lap. The reader makes them as it goes, so a save never has to stop it.
 
     It runs ahead of the training, so a checkpoint takes the newest that isn't past its position.
     """
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self._made: list[Bookmark] = []
+    def __init__(self, info: PipelineInfo) -> None:
+        self._info = info
+        self._made: list[IteratorState] = []
         self.saves_iterators = False
         self._not_before = (0, 0.0)
         self._failures = 0
 
     def begin_lap(self) -> None:
-        self._made, self._not_before = [Bookmark(0, self._values())], (_LEAST_BATCHES, 0.0)
+        self._made, self._not_before = [IteratorState(0, self._values())], (_LEAST_BATCHES, 0.0)
 
     def end_lap(self) -> None:
         self._made = []
@@ -60,7 +60,7 @@ class Bookmarks:
 
     def to_stored(self, index: int) -> dict[str, Any]:
         """Return what it takes to get back to batch `index`."""
-        start, newest = (self._made[0], self._newest(index)) if self._made else [Bookmark(0, self._values())] * 2
+        start, newest = (self._made[0], self._newest(index)) if self._made else [IteratorState(0, self._values())] * 2
         stored: dict[str, Any] = {"variables": start.variables}
         if newest.iterator is not None:
             state = np.frombuffer(newest.iterator, np.uint8)
@@ -74,17 +74,17 @@ class Bookmarks:
     def open(self, stored: dict[str, Any], dataset: tf.data.Dataset) -> tuple[Any, int]:
         """Return an iterator at a stored bookmark, and its index. No other iterator of the data set may be alive."""
         saved = stored["bookmark"]
-        bookmark = Bookmark(saved["index"], saved["variables"], saved["iterator"].tobytes())
-        self._made = [Bookmark(0, stored["variables"]), bookmark]
+        bookmark = IteratorState(saved["index"], saved["variables"], saved["iterator"].tobytes())
+        self._made = [IteratorState(0, stored["variables"]), bookmark]
         self._not_before = bookmark.batch + _LEAST_BATCHES, 0.0
-        for variable, value in zip(self._survey.written, bookmark.variables, strict=True):
+        for variable, value in zip(self._info.written, bookmark.variables, strict=True):
             variable.assign(value)
         return datasets.restored_iterator(dataset, bookmark.iterator), bookmark.batch
 
-    def _newest(self, index: int) -> Bookmark:
+    def _newest(self, index: int) -> IteratorState:
         return [each for each in self._made if each.batch <= index][-1]
 
-    def _make(self, iterator: Any, index: int) -> Bookmark | None:
+    def _make(self, iterator: Any, index: int) -> IteratorState | None:
         for _ in range(_TRIES):  # until the pipeline's prefetching has come to rest
             before, state = self._values(), datasets.iterator_state(iterator)
             if state is None or len(state) > MOST_BYTES:
@@ -92,14 +92,14 @@ class Bookmarks:
                 return None
             if all(map(np.array_equal, before, self._values())):
                 # A shuffle that is between two passes is left out of the state, and would lose its count of them.
-                is_whole = datasets.seeds_in(state) >= len(self._survey.shuffles)
-                return Bookmark(index, before, state) if is_whole else None
+                is_whole = datasets.seeds_in(state) >= len(self._info.shuffles)
+                return IteratorState(index, before, state) if is_whole else None
         return None
 
     def _values(self) -> list[np.ndarray]:
-        return [variable.numpy() for variable in self._survey.written]
+        return [variable.numpy() for variable in self._info.written]
 
     def _validity(self) -> str:
         """An iterator's state is laid out by stage and by release, and may hold the paths of files."""
-        texts = b"\0".join([*self._survey.texts(), *self._survey.constant_texts()])
-        return f"{tf.__version__} {' '.join(map(datasets.kind, self._survey.stages))} {zlib.crc32(texts)}"
+        texts = b"\0".join([*self._info.texts(), *self._info.constant_texts()])
+        return f"{tf.__version__} {' '.join(map(datasets.kind, self._info.stages))} {zlib.crc32(texts)}"

@@ -50,7 +50,7 @@ _PREPARING = Activity("while the steps were traced and their variables made", _m
 _SAVING = Activity("while a checkpoint was saved", _more_room)
 
 
-class LoopScene:
+class LoopStatus:
     """The loop of one call, as its guard sees it. It reads the loop's stack, so the loop itself does nothing for it."""
 
     def __init__(self, feeds: Sequence[Feed]) -> None:

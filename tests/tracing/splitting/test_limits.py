@@ -14,7 +14,7 @@ from safetrain.memory import MemoryGuard
 from safetrain.steps import sizing
 from safetrain.steps.runner import Runner
 from safetrain.tracing import footprint
-from tests.splitting.test_same_result import COUPLED, TARGETS, X, regressor
+from tests.tracing.splitting.test_same_result import COUPLED, TARGETS, X, regressor
 from tests.zoo import FEATURES, assert_close, assert_identical, twins
 
 MIB = 1 << 20

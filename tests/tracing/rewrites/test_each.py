@@ -14,7 +14,7 @@ from keras import layers
 
 from safetrain import SafeTrainer
 from safetrain.tracing.rewrites import convolution, recurrent
-from tests.rewrites.oracle import compare, normal, pick, scramble, with_gradients
+from tests.tracing.rewrites.oracle import compare, normal, pick, scramble, with_gradients
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -9,7 +9,7 @@ from safetrain import SafeTrainer
 from safetrain._private import graphs
 from safetrain.steps import base
 from safetrain.tracing import xla_ops
-from safetrain.tracing.rewrites import catalogue, dropout, islands, recurrent
+from safetrain.tracing.rewrites import catalogue, dropout, recurrent, xla_clusters
 from tests.zoo import assert_close, assert_identical, classifier, data, twins
 
 X, Y = data(24)
@@ -80,11 +80,11 @@ def test_a_recurrent_layer_is_rewritten_under_each_plan(jit, long_runs, monkeypa
     for owner in (trainer, theirs):
         owner.fit(X, X[:, :3], **FIT)
     assert (trainer.plan.mode, trainer.plan.rewrites) == ("xla" if jit else "graph", ("recurrent layers",))
-    assert bool(islands._islands) == (jit == "auto")
+    assert bool(xla_clusters._clusters) == (jit == "auto")
     assert_close(ours.get_weights(), theirs.get_weights())
 
 
-def test_islands_use_only_ops_that_are_tested_under_xla_and_serve_a_step_compiled_whole(long_runs, monkeypatch):
+def test_clusters_use_only_ops_that_are_tested_under_xla_and_serve_a_step_compiled_whole(long_runs, monkeypatch):
     monkeypatch.setattr(recurrent, "_WIDE_BATCH", 2)
 
     def make():
@@ -97,7 +97,9 @@ def test_islands_use_only_ops_that_are_tested_under_xla_and_serve_a_step_compile
         owner.fit(X, Y, **FIT)
     assert (trainer.plan.mode, len(trainer.plan.rewrites)) == ("xla", 4)
     assert_close(ours.get_weights(), theirs.get_weights())
-    assert {op.type for each in islands._islands.values() for op in graphs.all_ops(each.graph)} <= set(xla_ops.ALLOWED)
+    assert {op.type for each in xla_clusters._clusters.values() for op in graphs.all_ops(each.graph)} <= set(
+        xla_ops.ALLOWED
+    )
 
 
 def test_a_gpu_gets_no_rewrites(monkeypatch):
@@ -107,9 +109,9 @@ def test_a_gpu_gets_no_rewrites(monkeypatch):
 
 
 def test_past_the_process_budget_nothing_more_is_compiled(monkeypatch):
-    monkeypatch.setattr(islands, "_MOST_ISLANDS", 0)
+    monkeypatch.setattr(xla_clusters, "_MOST_CLUSTERS", 0)
     (trainer := SafeTrainer(normed())).fit(X, Y, **FIT)
-    assert trainer.plan.rewrites == ("BatchNormalization", "Adam") and not islands._islands
+    assert trainer.plan.rewrites == ("BatchNormalization", "Adam") and not xla_clusters._clusters
 
 
 @pytest.mark.parametrize("saved_with", ["rewrites", "none", "no word of them"])

@@ -17,7 +17,7 @@ from safetrain.state.authorship import Authorship
 from safetrain.state.reads import watches
 from safetrain.state.reads.calls import Recorder
 from safetrain.state.reads.walk import Walk
-from tests.reads import programs
+from tests.introspection import programs
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain.data import nests
-from safetrain.data.layout import Form, Layout
+from safetrain.data.layout import Layout, LeafSpec
 from safetrain.state.variables import raw
 from safetrain.tracing.options import Jit
 from safetrain.tracing.rewrites.catalogue import NAMES, Choice
@@ -44,7 +44,9 @@ def compare(body, inputs, variables=(), *, compiles=True, open_axes=(), calls=1,
     """Assert that the results agree, and the variables after them. Return the trace with the rewrites."""
     tensors = [tf.constant(each) for each in inputs]
     shapes = [tuple(None if axis in open_axes else size for axis, size in enumerate(each.shape)) for each in tensors]
-    layout = Layout(nests.flatten(tuple(tensors))[1], tuple(Form(x.dtype, shape) for x, shape in zip(tensors, shapes)))
+    layout = Layout(
+        nests.flatten(tuple(tensors))[1], tuple(LeafSpec(x.dtype, shape) for x, shape in zip(tensors, shapes))
+    )
     before, results = [each.numpy() for each in variables], []
     for choice in (Choice(), Choice(NAMES, compiles)):
         for variable, value in zip(variables, before):

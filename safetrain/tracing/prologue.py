@@ -19,39 +19,39 @@ _ON_TABLES = ("LookupTableFindV2", "LookupTableSizeV2")
 
 def find(blocked: Iterable[tf.Operation]) -> frozenset[str]:
     """Name the ops that must run before the `blocked` ones can, and those too; or none, if that is no mere front."""
-    front: set[tf.Operation] = set()
+    prologue: set[tf.Operation] = set()
     pending = list(blocked)
     while pending:
-        if (op := pending.pop()) in front or op.type == "Const":
+        if (op := pending.pop()) in prologue or op.type == "Const":
             continue
         if not _may_run_ahead(op):
             return frozenset()
-        front.add(op)
+        prologue.add(op)
         pending += [*op.control_inputs, *(each.op for each in op.inputs)]
         # So the users of one seed keep their order, too.
         pending += [user for each in op.outputs if not _suits_xla(each) for user in each.consumers()]
-    return frozenset(op.name for op in front if op.type != "Placeholder")
+    return frozenset(op.name for op in prologue if op.type != "Placeholder")
 
 
-class Halves:
+class PrologueSplit:
     """A trace as its front and its rest, for batches of so many `rows`."""
 
-    def __init__(self, function: Any, front: Collection[str], rows: int) -> None:
+    def __init__(self, function: Any, prologue: Collection[str], rows: int) -> None:
         self._function = function
         ops = list(xla_copy.needed(function.graph))
-        self._front = [op for op in ops if op.name in front]
-        self._rest = [op for op in ops if op.name not in front]
+        self._prologue = [op for op in ops if op.name in prologue]
+        self._rest = [op for op in ops if op.name not in prologue]
         self._batch = function.graph.inputs[: len(function.graph.inputs) - len(function.captured_inputs)]
-        sources = {*self._front, *(each.op for each in self._batch)}
+        sources = {*self._prologue, *(each.op for each in self._batch)}
         self._handed = list({each.name: each for op in self._rest for each in op.inputs if each.op in sources}.values())
         shapes = [[rows if size is None else size for size in each.shape] for each in self._handed]
         self.specs = [*map(tf.TensorSpec, shapes, [each.dtype for each in self._handed]), tf.TensorSpec([], tf.bool)]
         """Those of what the front hands on. The last says whether the others truly had these shapes."""
 
-    def front(self, batch: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def prologue(self, batch: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         copies = xla_copy.Copies.of_inputs(self._function, batch)
-        constants = {each.op: None for op in self._front for each in op.inputs if each.op.type == "Const"}
-        for op in (*constants, *self._front):
+        constants = {each.op: None for op in self._prologue for each in op.inputs if each.op.type == "Const"}
+        for op in (*constants, *self._prologue):
             copies[op] = graphs.copy_op(op, list(map(copies.of, op.inputs)))
         shaped = [_shaped(copies.of(each), spec) for each, spec in zip(self._handed, self.specs, strict=False)]
         return [*(tensor for tensor, _ in shaped), tf.reduce_all([fits for _, fits in shaped])]

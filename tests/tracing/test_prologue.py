@@ -16,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 WORDS = RANDOM.choice(["a", "b", "c", "d"], (48, 1)).astype(object)
 Y = RANDOM.normal(size=(48, 1)).astype("float32")
 LETTERS = ["a", "b", "c"]
-FRONTS = {
+PROLOGUES = {
     "a lookup": (lambda: [layers.StringLookup(vocabulary=LETTERS), layers.Embedding(4, 3)], WORDS),
     "hashing": (lambda: [layers.Hashing(5, output_mode="one_hot")], WORDS),
     "vectorised text": (
@@ -30,20 +30,20 @@ FRONTS = {
 }
 
 
-def model_behind(front, x):
+def model_behind(prologue, x):
     keras.utils.set_random_seed(0)
     given = keras.Input(x.shape[1:], dtype="string" if x.dtype == object else "float32")
     rest = [layers.Flatten(), *(layers.Dense(4, "tanh") for _ in range(4)), layers.Dropout(0.2), layers.Dense(1)]
-    model = keras.Sequential([given, *front(), *rest])
+    model = keras.Sequential([given, *prologue(), *rest])
     model.compile("adam", "mse")
     return model
 
 
-@pytest.mark.parametrize("name", FRONTS)
+@pytest.mark.parametrize("name", PROLOGUES)
 def test_the_rest_is_compiled_and_gives_the_result_of_keras(name, long_runs):
-    results, (front, x) = [], FRONTS[name]
+    results, (prologue, x) = [], PROLOGUES[name]
     for wrap in (lambda model: model, SafeTrainer):
-        owner = wrap(model := model_behind(front, x))
+        owner = wrap(model := model_behind(prologue, x))
         history = owner.fit(tf.constant(x), Y, 8, epochs=2, shuffle=False, verbose=0)
         results.append((history.history, model.get_weights(), owner.predict(tf.constant(x), 8, verbose=0)))
     assert owner.plan.mode == "xla", owner.plan
@@ -51,10 +51,10 @@ def test_the_rest_is_compiled_and_gives_the_result_of_keras(name, long_runs):
 
 
 def test_a_bad_value_behind_the_front_undoes_the_fronts_draws_too(long_runs):
-    (front, x), y, seeds = FRONTS["augmentation"], Y.copy(), []
+    (prologue, x), y, seeds = PROLOGUES["augmentation"], Y.copy(), []
     y[20] = np.inf
     for jit in ("auto", False):
-        SafeTrainer(model := model_behind(front, x), jit=jit).fit(x, y, 8, shuffle=False, verbose=0)
+        SafeTrainer(model := model_behind(prologue, x), jit=jit).fit(x, y, 8, shuffle=False, verbose=0)
         seeds.append([each.numpy() for each in model.variables if "seed" in each.path])
     assert_identical(*seeds)
 
