@@ -1,7 +1,7 @@
 """Keras 2 models, beside `tf_keras`'s own `fit`.
 
 python benchmarks/keras_2.py speed    a whole run of small_mlp and of lstm
-python benchmarks/keras_2.py flat     the feedback buffer and the NumPy loop of docs/cases.md, in Keras 2's style
+python benchmarks/keras_2.py flat     the feedback buffer and the NumPy loop of docs/leaks.md, in Keras 2's style
 python benchmarks/keras_2.py kills    20 SIGKILLs of a model with dropout
 """
 

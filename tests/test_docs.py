@@ -13,9 +13,9 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-# tests/runs runs the recipes of sweeps.md, and checks their results.
+# tests/runs runs the recipes of memory.md, and checks their results.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page.name != "sweeps.md"], ids=lambda page: page.name
+    "page", [page for page in PAGES if examples(page) and page.name != "memory.md"], ids=lambda page: page.name
 )
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

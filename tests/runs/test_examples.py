@@ -63,7 +63,7 @@ def test_the_feedback_model_is_trained_elsewhere_and_handed_back(monkeypatch):
 def test_in_the_recipes_a_trial_over_its_limit_fails_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = {"__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/sweeps.md").read_text(), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/memory.md").read_text(), re.DOTALL):
         exec(block, page)
     by_optuna = {trial.params["width"]: trial.state.name for trial in page["study"].trials}
     by_tuner = {trial.hyperparameters["width"]: trial.status for trial in page["tuner"].oracle.trials.values()}
