@@ -1,8 +1,12 @@
-"""Where a call's time goes. The code that does a part of the work names that part, wherever in the package it is."""
+"""Labels for the parts of a call's work, such as "input" or "saving", and the clock that adds up their time.
+
+The code that does a part names it, wherever in the package it is. The report and the memory guard read the labels.
+"""
 
 import contextvars
 import functools
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast, get_args
@@ -21,6 +25,16 @@ _TOO_LATE = "_safetrain_too_late"
 _meter: contextvars.ContextVar["Meter | None"] = contextvars.ContextVar("meter", default=None)
 
 
+class _ThisThread(threading.local):
+    """The state that each thread has for itself."""
+
+    def __init__(self) -> None:
+        self.open_parts: list[part] = []
+
+
+_thread = _ThisThread()
+
+
 class Meter:
     """The clock of one call. Each moment counts towards one part: "steps", unless another has been named."""
 
@@ -29,7 +43,7 @@ class Meter:
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(PARTS, 0.0)
         self.steps = 0
-        """How many have been begun, validation's aside."""
+        """How many steps have begun, not counting validation's."""
         self._part: Part = "steps"
         self._since = time.perf_counter()
         self._peak, self._high_water = 0, _high_water()
@@ -62,25 +76,38 @@ class Meter:
 
 
 class part:
-    """A block whose time counts towards a part. Validation includes the wait for its own input."""
+    """A context manager that labels its block as one part. Validation's time includes the wait for its own input."""
 
     def __init__(self, name: Part) -> None:
-        self._name, self._meter = name, _meter.get()
+        self.name, self._meter = name, _meter.get()
+        self.frame = id(sys._getframe(1))
+        """The id of the frame that runs the block."""
 
     def __enter__(self) -> None:
+        _thread.open_parts.append(self)
         if meter := self._meter:
-            stays = meter._part == "validation" and self._name == "input"
-            self._before = meter.switch(meter._part if stays else self._name)
+            stays = meter._part == "validation" and self.name == "input"
+            self._before = meter.switch(meter._part if stays else self.name)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _thread.open_parts.pop()
         if meter := self._meter:
             meter.switch(self._before)
-        if error is not None and self._name == "callbacks":
+        if error is not None and self.name == "callbacks":
             vars(error)[_TOO_LATE] = True
 
 
+def follow_parts() -> Callable[[], list[part]]:
+    """Return a function that lists the parts which this thread opens from now on and is still in, outermost first.
+
+    Any thread may call that function.
+    """
+    opened, depth = _thread.open_parts, len(_thread.open_parts)
+    return lambda: opened[depth:]
+
+
 def timed(name: Part) -> Callable[[Function], Function]:
-    """Have all of a function count towards a part."""
+    """Return a decorator that labels all of a function as one part."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
@@ -99,7 +126,7 @@ def count_steps(steps: int) -> None:
 
 
 def seconds_of_training() -> float:
-    """Return the present call's time so far, without what a repeat of it that isn't saved would be spared."""
+    """Return the present call's time so far, less its tracing and saving."""
     meter = _meter.get()
     return sum(meter.seconds[name] for name in PARTS if name not in ("tracing", "saving")) if meter else 0.0
 
@@ -110,7 +137,7 @@ def is_harmless(error: BaseException) -> bool:
 
 
 def _high_water() -> int:
-    """Return the most that was ever resident, on Linux. Elsewhere that is another figure than `memory_usage`."""
+    """Return the peak resident set on Linux; 0 elsewhere, where it can't be compared with `memory_usage`."""
     if sys.platform != "linux":
         return 0
     import resource

@@ -15,13 +15,13 @@ from safetrain._private.editions.behaviour import Keras2Arguments
 from safetrain.data import nests
 from safetrain.data.buckets import Padder, check_buckets
 from safetrain.data.feed import Feed
+from safetrain.data.inputs import Batching, open_feed
 from safetrain.data.layout import Layout
-from safetrain.data.sources import Batching, open_feed
 from safetrain.data.weights import ClassWeights
 from safetrain.loop import fit_arguments, own_methods
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.callback_list import callback_list
-from safetrain.loop.callback_model import host_of
+from safetrain.loop.callback_model import model_for_callbacks
 from safetrain.loop.evaluate import evaluate
 from safetrain.loop.fit_arguments import FitArguments, HeldOut
 from safetrain.loop.fit_setup import open_fit
@@ -29,7 +29,7 @@ from safetrain.loop.outputs import Destination
 from safetrain.loop.predict import Prediction, as_result, inputs_in_batches, predict_in_batches
 from safetrain.loop.status import LoopStatus
 from safetrain.loop.validation import OwnEvaluate
-from safetrain.memory import Size
+from safetrain.memory import MemoryGuard, Size
 from safetrain.memory.guard import watching
 from safetrain.messages import warn
 from safetrain.report import Report
@@ -39,7 +39,7 @@ from safetrain.state.checkpoints import check_objects
 from safetrain.state.snapshots import Snapshot, Snapshots
 from safetrain.state.store import writable_directory
 from safetrain.steps.runner import Runner
-from safetrain.steps.shelf import Lease
+from safetrain.steps.runners import Runners
 from safetrain.tracing.options import Options
 from safetrain.tracing.plans import Plan
 
@@ -123,8 +123,8 @@ class SafeTrainer:
             micro_batch_size=arguments.micro_batch_size(micro_batch_size),
             rewrite=rewrite,
         )
-        self._lease = Lease(model, train_step, eval_step, track, options, memory_limit)
-        self._runners, self._guard = self._lease.runners, self._lease.guard
+        self._guard = MemoryGuard(memory_limit)
+        self._runners = Runners(model, train_step, eval_step, track, options, self._guard)
         self._report: Report | None = None
         self._seed = None if seed is None else arguments.shuffle_seed(seed)
         schedule = Schedule.parse(checkpoint_every)
@@ -188,7 +188,7 @@ class SafeTrainer:
             CheckpointError: If `checkpoint_dir` holds another run's checkpoint.
         """
         runner = self._runners.train("`fit`")
-        rules, span = runner.step.batch_rules, fit_arguments.epoch_range(initial_epoch, epochs)
+        rules, span = runner.batch_rules, fit_arguments.epoch_range(initial_epoch, epochs)
         frequency = fit_arguments.validation_frequency(validation_freq)
         data, held_out = rules.data(x, y, sample_weight), None
         how = rules.batching(
@@ -204,7 +204,7 @@ class SafeTrainer:
         )
         if validation_data is not None or validation_split:
             tester = self._runners.test("Validation")
-            held_how = tester.step.batch_rules.batching(
+            held_how = tester.batch_rules.batching(
                 arguments.optional_count("validation_batch_size", validation_batch_size) or how.batch_size,
                 arguments.step_cap("validation_steps", validation_steps),
                 loading=how.loading,
@@ -213,8 +213,8 @@ class SafeTrainer:
                 data, held = fit_arguments.split_off(data, validation_split)
                 validation_data, first_row = (x, y, sample_weight), held.rows.start
             else:
-                held, first_row = tester.step.batch_rules.validation_data(validation_data), 0
-            own = OwnEvaluate.of(tester.step.model, validation_data, first_row, held_how, self._redirect())
+                held, first_row = tester.batch_rules.validation_data(validation_data), 0
+            own = OwnEvaluate.of(tester.model, validation_data, first_row, held_how, self._redirect())
             held_out = HeldOut(tester, held, held_how, frequency, own)
         return self._fit(FitArguments(runner, data, how, span, held_out, callbacks, verbose, self._seed))
 
@@ -235,15 +235,15 @@ class SafeTrainer:
         if kwargs:
             raise ValueError(f"Arguments not recognized: {sorted(kwargs)}. `evaluate` takes those of Keras's.")
         runner = self._runners.test("`evaluate`")
-        host = host_of(self.model, runner.step, callbacks)
+        host = model_for_callbacks(self._runners, callbacks)
         data, how = (
-            runner.step.batch_rules.data(x, y, sample_weight),
+            runner.batch_rules.data(x, y, sample_weight),
             self._one_pass_batching(runner, batch_size, steps),
         )
         with self._one_pass("evaluate", runner, data, how) as (feed, layouts, _):
-            hooks = callback_list(callbacks, host, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps)
+            hooks = callback_list(callbacks, host, runner.workers, verbose=verbose, epochs=1, steps=feed.steps)
             logs = evaluate(host, runner, feed, hooks, lambda: runner.prepare(layouts, feed.steps), self._guard.check)
-        return logs if return_dict else runner.step.in_order(logs)
+        return logs if return_dict else runner.in_order(logs)
 
     @_through_the_models_own
     def predict(
@@ -269,7 +269,7 @@ class SafeTrainer:
         If the model has a `predict` of its own, that is called on each batch.
         """
         runner, self._keras_2_arguments = self._runners.predict("iter_predict"), Keras2Arguments()
-        data, how = runner.step.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
+        data, how = runner.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
         if own_methods.is_due(self.model, "predict"):
             return self._own_predictions(data, dataclasses.replace(how, buckets=None, sharing=None))
         return self._predictions(runner, data, how)
@@ -286,8 +286,8 @@ class SafeTrainer:
         """Take one training step, and return its logs."""
         runner = self._runners.train("`train_on_batch`")
         if class_weight is not None:
-            x, y, sample_weight = ClassWeights(class_weight, runner.step.behaviour).add_to((x, y, sample_weight))
-        with runner.step.as_compiled():
+            x, y, sample_weight = ClassWeights(class_weight, runner.batch_rules.behaviour).add_to((x, y, sample_weight))
+        with runner.as_compiled():
             return self._on_batch(runner, x, y, sample_weight, return_dict)
 
     @_through_the_models_own
@@ -300,7 +300,7 @@ class SafeTrainer:
         """Return the model's outputs for one batch."""
         runner = self._runners.predict("predict_on_batch")
         self._guard.check()
-        return nests.map_leaves(as_result, runner.run_alone(runner.step.batch_rules.chunk((x,), self._padder)))
+        return nests.map_leaves(as_result, runner.run_alone(runner.batch_rules.chunk((x,), self._padder)))
 
     def snapshot(self) -> Snapshot:
         """Return all tracked state as picklable arrays: weights, optimizers, seeds, metrics and `track`."""
@@ -335,7 +335,7 @@ class SafeTrainer:
         return {name: self._ours(name) for name in ours}
 
     def _ours(self, name: str) -> Callable[..., Any]:
-        """Return one of the six methods, without its detour through the model's own."""
+        """Return one of the six methods, which doesn't call the model's own method first."""
         return functools.partial(self._call_ours, getattr(SafeTrainer, name).__wrapped__)
 
     def _call_own(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -366,7 +366,7 @@ class SafeTrainer:
         return getattr(fit.run.model, "history", None)
 
     def _series(self, given: FitArguments) -> contextlib.AbstractContextManager[Series]:
-        return Series.open(self._checkpoints, self._fits_done + 1, self._last_ending, given.runner.step.workers)
+        return Series.open(self._checkpoints, self._fits_done + 1, self._last_ending, given.runner.workers)
 
     def _predict(
         self,
@@ -380,11 +380,9 @@ class SafeTrainer:
         on_disk: bool = False,
     ) -> Any:
         runner, to = self._runners.predict("predict"), None if out is None else Destination(out)
-        data, how = runner.step.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
+        data, how = runner.batch_rules.data(x), self._one_pass_batching(runner, batch_size, steps)
         with self._one_pass("predict", runner, data, how) as (feed, layouts, status):
-            hooks = callback_list(
-                callbacks, self.model, runner.step.workers, verbose=verbose, epochs=1, steps=feed.steps
-            )
+            hooks = callback_list(callbacks, self.model, runner.workers, verbose=verbose, epochs=1, steps=feed.steps)
             prediction = Prediction(runner, feed, self._guard, to=to, on_disk=on_disk)
             status.output_bytes = prediction.nbytes
             return prediction.make(self.model, hooks, lambda: runner.prepare(layouts, feed.steps))
@@ -405,31 +403,29 @@ class SafeTrainer:
 
     def _one_pass_batching(self, runner: Runner, batch_size: Any, steps: Any) -> Batching:
         batch_size, steps = arguments.optional_count("batch_size", batch_size), arguments.step_cap("steps", steps)
-        return runner.step.batch_rules.batching(batch_size, steps, loading=self._keras_2_arguments.loading)
+        return runner.batch_rules.batching(batch_size, steps, loading=self._keras_2_arguments.loading)
 
     @contextlib.contextmanager
     def _one_pass(
         self, name: str, runner: Runner, data: Any, how: Batching
     ) -> Iterator[tuple[Feed, list[Layout], LoopStatus]]:
-        workers = runner.step.workers
+        workers = runner.workers
         with activity.running(name), workers.watching_peers(), open_feed(data, how) as feed:
             workers.require_same(
                 {"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps}
             )
-            self._guard.require(feed.source.nbytes, "the batches")
+            self._guard.require(feed.source.memory().for_reading, "the batches")
             with watching(self._guard, status := LoopStatus([feed])):
                 yield feed, first_layouts(feed, "x"), status
 
     def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
         self._guard.check()
-        rules = runner.step.batch_rules
+        rules = runner.batch_rules
         chunk = rules.chunk(rules.pack(x, y, sample_weight), self._padder)
         if self._keras_2_arguments.reset_metrics:
-            runner.step.reset_metrics()
-        logs = runner.step.workers.total(runner.step.plain(runner.run_alone(chunk)))
-        if runner.step.replicas:
-            logs = runner.step.plain(runner.step.final_logs(logs))
-        return logs if return_dict else runner.step.in_order(logs)
+            runner.reset_metrics()
+        logs = runner.run_alone(chunk)
+        return logs if return_dict else runner.in_order(logs)
 
     def _note_traced(self) -> None:
         if self._snapshots.in_use:

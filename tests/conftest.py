@@ -31,7 +31,7 @@ def _fresh_budgets():
     """The budgets of XLA programs and of fused shapes are for a process, and all tests share one."""
     if "tensorflow" in sys.modules:  # or else nothing has been spent, and importing it takes seconds
         from safetrain._private import caches
-        from safetrain.tracing.plans import Budget
+        from safetrain.tracing.planner import Budget
 
         caches._fused_shapes.clear()
         Budget.spent, Budget.announced = 0, False

@@ -9,7 +9,7 @@ from keras import layers
 
 from safetrain._private.counters import tensor_pool
 from safetrain.memory import live_heap
-from safetrain.state.variables import global_seed_state
+from safetrain.variables import global_seed_state
 
 ROWS, FEATURES, CLASSES = 44, 5, 3
 

@@ -132,7 +132,7 @@ def bound_fused_shapes(graph: tf.Graph) -> None:
     nothing can free. A plain MatMul keeps none. So the first shapes of a process are fused as usual, which covers
     any program but such a sweep, and later ones are marked so that the graph optimizer leaves them apart.
     """
-    if not counters.onednn_is_on() or tf.config.get_visible_devices("GPU"):
+    if not counters.onednn_is_on():
         return
     for op in graph.get_operations():
         if op.type == "MatMul" and any(user.type in ("BiasAdd", "AddV2") for user in op.outputs[0].consumers()):

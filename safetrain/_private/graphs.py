@@ -1,6 +1,7 @@
 """TensorFlow's private names for reading, copying and calling traced graphs."""
 
 import contextlib
+import inspect
 import re
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -72,6 +73,13 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if new.shape != old.shape:
             new.set_shape(old.shape)
     return list(copy.outputs)
+
+
+def most_turns(loop: tf.Operation) -> int | None:
+    """Return the bound on a loop's turns, if it is a constant."""
+    limit = loop.inputs[1]
+    most = tf.get_static_value(limit.op.inputs[0] if limit.op.type == "Max" else limit)  # as Keras's RNNs give it
+    return int(most.max()) if most is not None and most.max() > 0 else None
 
 
 def is_differentiated_call(op: tf.Operation) -> bool:
@@ -148,8 +156,22 @@ def custom_gradient_name(op: tf.Operation) -> str | None:
     return name if name.startswith("CustomGradient-") else None
 
 
+@needed
+def custom_gradient_functions(graph: tf.Graph) -> list[Any]:
+    """Return the functions that `tf.custom_gradient` was given for a graph's ops, while they are still registered."""
+
+    def closed_over(function: Any, name: str) -> Any:
+        return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+
+    registry = counters.gradient_registry()
+    names = (custom_gradient_name(op) for op in all_ops(graph) if op.type == "IdentityN")
+    entries = [registry[name]["type"] for name in names if name in registry]
+    return [closed_over(closed_over(each, "tape_grad_fn"), "grad_fn") for each in entries if inspect.isfunction(each)]
+
+
 @optional(None)
 def drop_gradients(names: Sequence[str]) -> None:
+    """Remove these entries from the gradient registry."""
     for name in names:
         counters.gradient_registry().pop(name, None)
 

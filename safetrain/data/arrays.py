@@ -7,16 +7,17 @@ import tensorflow as tf
 
 from safetrain.data import pipeline
 from safetrain.data.batches import as_tensor
-from safetrain.data.chunks import Chunk, ResumePoint, Source
+from safetrain.data.chunks import Chunk
 from safetrain.data.lanes import Lanes
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
+from safetrain.data.source import ResumePoint, Source, SourceIdentity, SourceMemory
 from safetrain.data.table import Order, Table
 from safetrain.messages import tell
 
 
 class _Cuts:
-    """How laps are cut into numbered chunks: stacks of full batches, then the short batch alone."""
+    """How passes are cut into numbered chunks: stacks of full batches, then the short batch alone."""
 
     def __init__(
         self, table: Table, batch_size: int, order: Order, drop_remainder: bool, sharing: Sharing | None
@@ -50,9 +51,9 @@ class _Cuts:
 class ArraySource(Source):
     """The batches of a table of arrays.
 
-    With `run_on`, one pipeline runs on from lap to lap, so that no epoch waits for its first batches.
+    With `run_on`, one pipeline runs on from pass to pass, so that no epoch waits for its first batches.
 
-    Without, every lap is the same, and nothing is held between laps.
+    Without, every pass is the same, and nothing is held between passes.
     """
 
     gathers_own_share = True
@@ -69,14 +70,14 @@ class ArraySource(Source):
         sharing: Sharing | None,
     ) -> None:
         self._run_on = run_on
-        self._one_lap: tf.data.Dataset | None = None
+        self._one_pass: tf.data.Dataset | None = None
         self.rows = len(table.rows)
         self._shuffled = shuffle is True
         self._iterator: tf.data.Iterator | None = None
         self._table, self._how = table, (batch_size, shuffle, seed, drop_remainder, sharing)
         self._shuffle_by(table.lanes() if self._shuffled else None)
         self._next_number = 0
-        self._lap = self._index = 0
+        self._pass = self._index = 0
 
     @property
     def batches(self) -> int:
@@ -87,15 +88,15 @@ class ArraySource(Source):
             self._cuts.chunks > self._cuts.stacks
         )
 
-    def seek(self, lap: int, index: int = 0) -> None:
-        self._lap, self._index = lap, index
+    def seek(self, data_pass: int, index: int = 0) -> None:
+        self._pass, self._index = data_pass, index
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         cuts = self._cuts
         if self._index >= self.batches:
             return None
         is_full = self._index < cuts.full_batches
-        number = self._run_on * self._lap * cuts.chunks + (self._index // cuts.capacity if is_full else cuts.stacks)
+        number = self._run_on * self._pass * cuts.chunks + (self._index // cuts.capacity if is_full else cuts.stacks)
         parts, batches = self._fetch(number), cuts.batches_of(number)
         start, self._index = self._index - batches.start, batches.stop
         if cuts.is_stack(number):
@@ -113,31 +114,27 @@ class ArraySource(Source):
             if saved is None:
                 tell("this run began by shuffling single rows, and goes on so. A new run would read its file faster.")
             self._shuffle_by(saved)
-        self.seek(to.lap, to.batch)
+        self.seek(to.data_pass, to.batch)
 
-    def fingerprint(self) -> str:
-        return self._table.fingerprint()
+    def identity(self) -> SourceIdentity:
+        return SourceIdentity(self._table.fingerprint())
 
-    @property
-    def resident_bytes(self) -> int:
-        return sum({column.resident_bytes for column in self._table.columns})  # views of one array count once
-
-    @property
-    def nbytes(self) -> int:
+    def memory(self) -> SourceMemory:
         cuts = self._cuts
         batch = cuts.text_bytes + sum(
             spec.nbytes for spec in self.layouts(1)[0].specs if spec.dense and spec.dtype != tf.string
         )
         in_flight = min(2 * cuts.capacity, self.batches)
         held = sum(column.held_bytes for column in cuts.table.columns)
-        return batch * in_flight + held + 4 * len(cuts.table.rows) * self._shuffled
+        resident = {key: size for column in self._table.columns for key, size in column.resident.items()}
+        return SourceMemory(batch * in_flight + held + 4 * len(cuts.table.rows) * self._shuffled, resident)
 
     def end_epoch(self) -> None:
         if not self._run_on:
             self._iterator = None
 
     def close(self) -> None:
-        self._iterator = self._one_lap = None  # joins the prefetching thread
+        self._iterator = self._one_pass = None  # joins the prefetching thread
         del self._loader, self._cuts, self._table
 
     def _shuffle_by(self, lanes: Lanes | None) -> None:
@@ -151,12 +148,12 @@ class ArraySource(Source):
     def _pipeline(self, first: int) -> tf.data.Dataset:
         if self._run_on:
             return pipeline.prefetched(self._loader, range(first, 2**62))
-        if self._one_lap is None:
-            self._one_lap = pipeline.prefetched(self._loader, range(self._cuts.chunks))
-        return self._one_lap.skip(first) if first else self._one_lap
+        if self._one_pass is None:
+            self._one_pass = pipeline.prefetched(self._loader, range(self._cuts.chunks))
+        return self._one_pass.skip(first) if first else self._one_pass
 
     def _fetch(self, number: int) -> list[tf.Tensor]:
-        # So few are gathered sooner than a pipeline starts. Without `run_on`, one would start for every lap.
+        # So few are gathered sooner than a pipeline starts. Without `run_on`, one would start for every pass.
         if self._cuts.stacks <= (1 if self._run_on else 4):
             return [as_tensor(part) for part in self._cuts.load(number)]
         if self._iterator is None or number != self._next_number:

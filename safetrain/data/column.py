@@ -40,9 +40,9 @@ class Column(abc.ABC):
         return 0
 
     @property
-    def resident_bytes(self) -> int:
-        """What the user's array takes of the process's memory, as far as that is known."""
-        return 0
+    def resident(self) -> dict[int, int]:
+        """The bytes that the user's array takes of the process's memory, under its id, if that is known."""
+        return {}
 
     def prepared(self, rows: range, order: Lanes | bool) -> "Column":
         """Return a column for one thread to read these rows from: by lanes, shuffled row by row, or in turn."""

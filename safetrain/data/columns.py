@@ -29,11 +29,11 @@ class DenseColumn(Column):
         self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=array.shape)
 
     @property
-    def resident_bytes(self) -> int:
+    def resident(self) -> dict[int, int]:
         whole = self._array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
-        return 0 if isinstance(whole.base, mmap.mmap) else whole.nbytes
+        return {} if isinstance(whole.base, mmap.mmap) else {id(whole): whole.nbytes}
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         if self.spec.dtype == tf.string:
@@ -61,8 +61,8 @@ class FrameColumn(Column):
         self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=frame.shape)
 
     @property
-    def resident_bytes(self) -> int:
-        return int(self._frame.memory_usage().sum())
+    def resident(self) -> dict[int, int]:
+        return {id(self._frame): int(self._frame.memory_usage().sum())}
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [frames.to_array(self._frame.iloc[rows], self._dtype)]

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safetrain._private import datasets
-from safetrain.data.chunks import Chunk, ResumePoint
+from safetrain._private import counters, datasets
+from safetrain.data.chunks import Chunk
 from safetrain.data.iterator_states import MOST_BYTES, IteratorStates
 from safetrain.data.layout import Layout
 from safetrain.data.pipeline_info import PipelineInfo
+from safetrain.data.source import SourceMemory, OutsideState, ResumePoint, SourceIdentity
 from safetrain.data.streams import Prepare, StreamSource, discard
+from safetrain.fingerprints.files import files_digest
 
 _WORTH_ANNOUNCING = 2000
 
@@ -38,12 +40,14 @@ class DatasetSource(StreamSource):
     def info(self) -> PipelineInfo:
         return PipelineInfo(self.given)
 
-    @property
-    def resident_bytes(self) -> int:
+    def memory(self) -> SourceMemory:
         tensors = (tensor for stage in self.info.stages for tensor in datasets.defining_tensors(stage))
-        return sum((each.shape.num_elements() or 0) * each.dtype.size for each in tensors if each.dtype != tf.string)
+        resident = {
+            id(each): each.shape.num_elements() * each.dtype.size for each in tensors if each.dtype != tf.string
+        }
+        return SourceMemory(resident=resident, buffers=counters.buffers(self.given))
 
-    def keep_place(self, *, often: bool) -> None:
+    def expect_saves(self, *, often: bool) -> None:
         self._states, self._is_checkpointed = IteratorStates(self.info), often
 
     def layouts(self, most: int) -> list[Layout]:
@@ -56,15 +60,15 @@ class DatasetSource(StreamSource):
         if self._states and self._is_checkpointed and layouts and self._handed_out == 0:
             size = sum(spec.nbytes for spec in layouts[0].specs if spec.dense and None not in spec.shape)
             is_bounded = self.info.state_bytes(size, layouts[0].rows or 1) <= MOST_BYTES
-            self._states.saves_iterators = is_bounded and self.info.why_inexact() is None
+            self._states.saves_iterators = is_bounded and self.info.why_inexact is None
         return layouts
 
-    def seek(self, lap: int, index: int = 0) -> None:
-        super().seek(lap, index)
+    def seek(self, data_pass: int, index: int = 0) -> None:
+        super().seek(data_pass, index)
         self._pulled = self._handed_out = self._trained = 0
         self._values_at_first = []
         if self._states:
-            self._states.end_lap()
+            self._states.end_pass()
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         self._trained = self._handed_out
@@ -76,40 +80,47 @@ class DatasetSource(StreamSource):
         return self._states.to_stored(index) if self._states else {}
 
     def resume(self, to: ResumePoint) -> None:
-        """Open the earlier laps again, since each has moved the shuffles' seeds on. Then find the batch."""
-        laps, is_lazy = to.lap - self._lap, self.info.shuffles_lazily
+        """Open the earlier passes again, since each has moved the shuffles' seeds on. Then find the batch."""
+        passes, is_lazy = to.data_pass - self._pass, self.info.shuffles_lazily
         if to.is_final and is_lazy and self.info.reshuffles:
             self._put_off(to)
-        elif to.is_final or laps > 0:
-            opened = laps + bool(to.is_final and to.batch)
-            _pass_laps(self.given, self._iterator, self._pulled, opened, to.lap_cap if is_lazy else 0, to.progress)
-        if to.is_final or laps > 0:
-            self.seek(to.lap)
+        elif to.is_final or passes > 0:
+            opened = passes + bool(to.is_final and to.batch)
+            _skip_passes(self.given, self._iterator, self._pulled, opened, to.pass_cap if is_lazy else 0, to.progress)
+        if to.is_final or passes > 0:
+            self.seek(to.data_pass)
             _assign(self.info.written, to)
         if to.batch and not to.is_final:
             self._find(to)
         self._trained = self._handed_out = to.batch
 
-    def fingerprint(self) -> str:
-        batches = self.batches or "unknown"
-        return f"a tf.data.Dataset of {batches} batches with checksum {self.info.origin(ordered=False)}"
+    def identity(self) -> SourceIdentity:
+        info, folders = self.info, self.info.constant_texts()
+        return SourceIdentity(
+            f"a tf.data.Dataset of {self.batches or 'unknown'} batches with checksum {info.origin(ordered=False)}",
+            {"'s files": files_digest([*info.texts(), *folders], folders)},
+            info.computation(),
+            info.origin(ordered=True),
+            [list(datasets.seeds(shuffle)) for shuffle in info.shuffles],
+        )
 
-    def order(self) -> str:
-        return self.info.origin(ordered=True)
+    def outside_state(self) -> OutsideState:
+        return outside_state_of(self.info)
 
-    def why_inexact(self) -> str | None:
-        if any(history_of(part).was_left_midway for part in self.moved_by_prefetching):
+    def why_inexact(self, *, has_changed: bool = False) -> str | None:
+        if has_changed and self._sees_changes_within_a_pass():
+            return (
+                "its data set reads a variable that changes within a pass, and prefetching sees that late. "
+                "Change it between the epochs of a finite data set, or read it in the model"
+            )
+        if any(history_of(part).was_left_midway for part in self.outside_state().moved_by_prefetching):
             return (
                 "an earlier fit left its data set in mid-pass, at a point that depends on prefetching. "
                 "Build the data set, and any layer that augments it, anew for each fit"
             )
-        return self.info.why_inexact()
+        return self.info.why_inexact
 
-    @property
-    def moved_by_prefetching(self) -> list[Any]:
-        return [*self.info.written, *(self.info.reshuffles if self.info.shuffles_lazily else ())]
-
-    def sees_changes_within_a_pass(self) -> bool:
+    def _sees_changes_within_a_pass(self) -> bool:
         """Tell whether a variable that the pipeline only reads has changed since the present pass began."""
         return self._handed_out > 0 and not all(map(np.array_equal, self._read_values(), self._values_at_first))
 
@@ -118,17 +129,20 @@ class DatasetSource(StreamSource):
             self._values_at_first = self._read_values()
 
     def replay_skipped_epochs(self, progress: Callable[[], None]) -> None:
-        """Make up for the replays that restored fits have put off. Call it before any reading."""
         for shuffle in self.info.reshuffles:
             while skipped_replays := history_of(shuffle).skipped_replays:
                 skipped_replays.pop(0)(progress)
 
     def why_slow(self, steps: int | None) -> str | None:
-        lap = self.batches or steps or _WORTH_ANNOUNCING
+        data_pass = self.batches or steps or _WORTH_ANNOUNCING
         is_endless = self._cardinality == tf.data.INFINITE_CARDINALITY
         if self.info.shuffles_lazily and self.batches and (steps or 0) >= _WORTH_ANNOUNCING:
             return "each pass before it, as a shuffle lies beneath repeat(), cache() or a nested data set"
-        if self._states and not self._states.saves_iterators and min(lap, steps or lap) >= _WORTH_ANNOUNCING:
+        if (
+            self._states
+            and not self._states.saves_iterators
+            and min(data_pass, steps or data_pass) >= _WORTH_ANNOUNCING
+        ):
             fix = ". A data set without repeat() is replayed for one epoch at most" if is_endless else ""
             return f"the batches before it, as the pipeline's state is too large to save, or can't be saved{fix}"
         return None
@@ -138,7 +152,7 @@ class DatasetSource(StreamSource):
         if self._states:
             for shuffle in self.info.reshuffles:
                 history_of(shuffle).was_read = True
-            for part in self.moved_by_prefetching if self._handed_out else ():
+            for part in self.outside_state().moved_by_prefetching if self._handed_out else ():
                 history_of(part).was_left_midway = True
         self._states = None
         vars(self).pop("info", None)
@@ -150,7 +164,7 @@ class DatasetSource(StreamSource):
 
     def _open(self) -> Iterator[Any]:
         if self._states:
-            self._states.begin_lap()
+            self._states.begin_pass()
         return iter(self.given)
 
     def _pull(self) -> bool:
@@ -176,8 +190,10 @@ class DatasetSource(StreamSource):
         self._pulled += discard(self._iterator, max(0, to.batch - self._pulled), to.progress)
 
     def _put_off(self, to: ResumePoint) -> None:
-        """A finished fit replays nothing, unless a later one comes to read the same shuffle."""
-        replay = functools.partial(_pass_laps, self.given, self._iterator, self._pulled, to.lap - self._lap, to.lap_cap)
+        """Leave a finished fit's replay to any later fit that comes to read the same shuffle."""
+        replay = functools.partial(
+            _skip_passes, self.given, self._iterator, self._pulled, to.data_pass - self._pass, to.pass_cap
+        )
         written = self.info.written
 
         def pay(progress: Callable[[], None]) -> None:
@@ -199,6 +215,12 @@ class ReadHistory:
     """The replays that restored fits have put off."""
 
 
+def outside_state_of(info: PipelineInfo) -> OutsideState:
+    """Return the state that a pipeline keeps between its readers."""
+    was_read = any(history_of(shuffle).was_read for shuffle in info.reshuffles)
+    return OutsideState(None, info.variables, info.written, info.reshuffles, info.shuffles_lazily, was_read)
+
+
 def history_of(part: Any) -> ReadHistory:
     return vars(part).setdefault("safetrain_history", ReadHistory())
 
@@ -208,15 +230,15 @@ def _assign(variables: Sequence[tf.Variable], to: ResumePoint) -> None:
         variable.assign(value)
 
 
-def _pass_laps(
+def _skip_passes(
     dataset: tf.data.Dataset,
     first: Iterator[Any] | None,
     pulled: int,
-    laps: int,
-    lap_cap: int | None,
+    passes: int,
+    pass_cap: int | None,
     progress: Callable[[], None],
 ) -> None:
-    """Open some laps, and read `lap_cap` batches of each. The `first` may be open already, with some `pulled`."""
-    for _ in range(laps):
-        discard(first or iter(dataset), lap_cap and max(0, lap_cap - pulled), progress)
+    """Open some passes, and read `pass_cap` batches of each. The `first` may be open already, with some `pulled`."""
+    for _ in range(passes):
+        discard(first or iter(dataset), pass_cap and max(0, pass_cap - pulled), progress)
         first, pulled = None, 0

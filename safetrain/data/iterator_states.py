@@ -18,7 +18,7 @@ _TRIES = 20
 
 
 class IteratorState(NamedTuple):
-    """A pipeline's state before batch `index` of a lap. At the lap's start it has no iterator yet."""
+    """A pipeline's state before batch `index` of a pass. At the pass's start it has no iterator yet."""
 
     batch: int
     variables: list[np.ndarray]
@@ -26,7 +26,7 @@ class IteratorState(NamedTuple):
 
 
 class IteratorStates:
-    """The bookmarks of the present lap. The reader makes them as it goes, so a save never has to stop it.
+    """The bookmarks of the present pass. The reader makes them as it goes, so a save never has to stop it.
 
     It runs ahead of the training, so a checkpoint takes the newest that isn't past its position.
     """
@@ -38,10 +38,10 @@ class IteratorStates:
         self._not_before = (0, 0.0)
         self._failures = 0
 
-    def begin_lap(self) -> None:
+    def begin_pass(self) -> None:
         self._made, self._not_before = [IteratorState(0, self._values())], (_LEAST_BATCHES, 0.0)
 
-    def end_lap(self) -> None:
+    def end_pass(self) -> None:
         self._made = []
 
     def make_if_due(self, iterator: Any, index: int, trained: int) -> None:

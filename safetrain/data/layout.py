@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import tensorflow as tf
 
@@ -105,6 +105,11 @@ class Layout(NamedTuple):
         """Return all leaves, given those that are tensors."""
         remaining = iter(tensors)
         return [next(remaining) if isinstance(leaf, LeafSpec) else leaf.value for leaf in self.leaves]
+
+
+def is_batched(leaf: Any, rows: int | None) -> TypeGuard[LeafSpec]:
+    """Tell whether a leaf is a tensor whose first axis is that of a batch of so many rows."""
+    return isinstance(leaf, LeafSpec) and leaf.shape[:1] == (rows,)
 
 
 def stack_capacity(specs: Sequence[LeafSpec]) -> int:

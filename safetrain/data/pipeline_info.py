@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import datasets, graphs
-from safetrain.data.digests import digest, sample_rows
+from safetrain.fingerprints import computation
+from safetrain.fingerprints.values import digest, sample_rows
 
 _MOST_SORTED = 1 << 22
 _SHUFFLES = ("Shuffle", "Random", "GlobalShuffle")
@@ -19,6 +20,7 @@ _OPEN_AT_ONCE = frozenset(
     "AssertCardinality Batch Filter FlatMap Interleave Map Options PaddedBatch ParallelBatch ParallelInterleave "  # noqa: SIM905
     "ParallelMap Prefetch Shard Shuffle Skip Take Unbatch Zip".split()
 )
+_ONLY_TUNING = ("Prefetch", "Cache", "Options", "Snapshot", "AssertCardinality")
 _LEAST_UNKNOWN_ELEMENT = 4096
 _ELEMENT_OVERHEAD = 200
 _PREFETCHED_BATCHES = 16
@@ -44,7 +46,7 @@ class PipelineInfo:
 
     @functools.cached_property
     def written(self) -> list[tf.Variable]:
-        """Those that they assign to, such as the seed of an augmentation layer."""
+        """The variables that its functions assign to, such as the seed of an augmentation layer."""
         return list({id(variable): variable for stage in self.stages for variable in _written(stage)}.values())
 
     @functools.cached_property
@@ -55,6 +57,20 @@ class PipelineInfo:
     def origin(self, *, ordered: bool) -> str:
         """Return a checksum of what the pipeline starts from, not of what it yields, which a shuffle changes."""
         return digest(part for stage in self.stages for part in _origin(stage, ordered=ordered))
+
+    def computation(self) -> str:
+        """Describe the stages and what their functions compute. This holds for one release of each library."""
+        return ", ".join(
+            " ".join(
+                [
+                    datasets.kind(stage).removeprefix("Parallel"),
+                    *([str(datasets.buffer_size(stage))] if datasets.kind(stage) == "Shuffle" else []),
+                    *(computation.digest(function.graph)[:8] for function in datasets.functions(stage)),
+                ]
+            )
+            for stage in reversed(self.stages)
+            if datasets.kind(stage) not in _ONLY_TUNING
+        )
 
     def texts(self) -> list[bytes]:
         """Return all text that it starts from, some of which may name files."""
@@ -82,7 +98,9 @@ class PipelineInfo:
                 total += min(known, default=math.inf) * _element_bytes(stage.element_spec, unknown)
         return total
 
+    @functools.cached_property
     def why_inexact(self) -> str | None:
+        """Why a replay wouldn't give the same batches, and the fix."""
         for stage in self.stages:
             if datasets.kind(stage) in _SHUFFLES and not any(datasets.seeds(stage)):
                 return "its data set shuffles without a seed. Pass one to shuffle(), or use keras.utils.set_random_seed"
@@ -147,7 +165,10 @@ def _element_bytes(element_spec: Any, unknown: int) -> int:
 
 
 def _origin(stage: tf.data.Dataset, *, ordered: bool) -> Iterator[np.ndarray]:
-    """Keras's loaders shuffle their lists of files, labels and indices with a seed of their own, unless given one."""
+    """Yield samples of the tensors that a stage starts from.
+
+    Unless `ordered`, lists are sorted: Keras's loaders shuffle files, labels and indices by a seed of their own.
+    """
     if loader := getattr(stage, "safetrain_loader", None):
         yield np.array(loader.table.fingerprint())
     tensors = datasets.defining_tensors(stage)

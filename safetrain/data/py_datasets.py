@@ -11,10 +11,11 @@ import numpy as np
 
 from safetrain._private import editions
 from safetrain._private.editions.behaviour import LoaderOptions
-from safetrain.data import nests
+from safetrain.data import nests, py_dataset_contents
 from safetrain.data.batches import Batch
-from safetrain.data.chunks import Chunk, ResumePoint
+from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
+from safetrain.data.source import OutsideState, ResumePoint, SourceIdentity, SourceMemory
 from safetrain.data.streams import Prepare, StreamSource
 from safetrain.data.table import Order
 from safetrain.data.worker_seeds import WorkerSeeds, state_of_generators
@@ -52,7 +53,7 @@ class PyDatasetSource(StreamSource):
         self.starts_processes = self._loading.use_multiprocessing and self._loading.workers > 0
         self._budget: int | None = None
         self._workers: Executor | None = None
-        self._begun = self._is_checkpointed = False
+        self._begun = self._is_checkpointed = self._has_lost_batches = False
         self.changes_when_read = False
         """Whether its first batches drew random numbers."""
         self._first: Layout | None = None
@@ -78,16 +79,28 @@ class PyDatasetSource(StreamSource):
         """Whether one thread of this process reads its batches, in order."""
         return self._loading.workers < 1 or (self._loading.workers == 1 and not self._loading.use_multiprocessing)
 
-    @property
-    def has_worker_threads(self) -> bool:
-        return self._loading.workers > 1 and not self._loading.use_multiprocessing
-
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         chunk = super().read(budget, singly=singly)
         self._last = chunk if chunk and chunk.stacked else None
         return chunk
 
-    def keep_place(self, *, often: bool) -> None:
+    def memory(self) -> SourceMemory:
+        return SourceMemory(advice="lower the PyDataset's `max_queue_size`, or have it load less at a time")
+
+    def identity(self) -> SourceIdentity:
+        return super().identity()._replace(contents=dict(py_dataset_contents.describe(self.given)))
+
+    def outside_state(self) -> OutsideState:
+        return OutsideState(python=self.given)
+
+    def why_inexact(self, *, has_changed: bool = False) -> str | None:
+        if self.changes_when_read and self._loading.workers > 1 and not self._loading.use_multiprocessing:
+            return "its PyDataset draws random numbers in several threads. Pass workers=1, or use_multiprocessing=True"
+        if self.changes_when_read and self._has_lost_batches:
+            return "its PyDataset draws random numbers, and its batches aren't dense arrays. Save at the ends of epochs"
+        return None
+
+    def expect_saves(self, *, often: bool) -> None:
         self._is_checkpointed = often
 
     def pause(self) -> None:
@@ -100,14 +113,15 @@ class PyDatasetSource(StreamSource):
         if self._ahead and not self._ahead.exception() and (ahead := self._ahead.result()):
             chunks.append(ahead)
         chunks += [batch.alone() for batch in self._waiting]
-        if not self.is_read_in_turn or not all(self._can_store(chunk.layout) for chunk in chunks):
+        self._has_lost_batches = self.is_read_in_turn and not all(self._can_store(chunk.layout) for chunk in chunks)
+        if self._has_lost_batches or not self.is_read_in_turn:
             return {}
         return {"read ahead": [_as_stacks(chunk) for chunk in chunks]}
 
     def resume(self, to: ResumePoint) -> None:
-        self.seek(to.lap, to.batch)
+        self.seek(to.data_pass, to.batch)
         self._owed = to.state.get("read ahead", [])
-        if to.lap or to.batch:
+        if to.data_pass or to.batch:
             self._begin()  # now, before the data set's saved attributes are put back
 
     def begin_epoch(self, budget: int | None) -> None:
@@ -159,7 +173,7 @@ class PyDatasetSource(StreamSource):
         if self.is_read_in_turn:
             return map(dataset.__getitem__, indices)
         if self._loading.use_multiprocessing:
-            key = self._seed, self._training, self._lap
+            key = self._seed, self._training, self._pass
             self._workers = ProcessPoolExecutor(self._loading.workers, initializer=_adopt, initargs=(dataset, *key))
             futures = (self._workers.submit(_read_adopted, index) for index in indices)
         else:
@@ -170,7 +184,7 @@ class PyDatasetSource(StreamSource):
     def _indices(self, start: int) -> Iterable[int]:
         if (count := self.batches) is None:
             return itertools.count(start)
-        order = Order(range(count), 1, self._shuffle, self._seed).batches(self._lap, start, count)
+        order = Order(range(count), 1, self._shuffle, self._seed).batches(self._pass, start, count)
         return np.arange(count)[order].tolist()
 
 

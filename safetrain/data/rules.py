@@ -9,8 +9,8 @@ from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
 from safetrain.data.chunks import Chunk
+from safetrain.data.inputs import Batching, data_of
 from safetrain.data.shares import Sharing
-from safetrain.data.sources import Batching, data_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class BatchRules:
         return data_of(x, y, sample_weight, for_function=self.for_function, behaviour=self.behaviour)
 
     def validation_data(self, given: Any) -> Any:
-        """The same for `validation_data`, which holds all its parts in one argument."""
+        """Return what `data` does, for `validation_data`, which holds all its parts in one argument."""
         is_one_batch_nest = self.for_function and isinstance(given, tuple) and len(given) > 3
         parts = (given,) if is_one_batch_nest else keras.utils.unpack_x_y_sample_weight(given)
         try:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from safetrain.data.chunks import Chunk
 from safetrain.data.column import Rows
-from safetrain.data.layout import Layout, LeafSpec, StaticLeaf
+from safetrain.data.layout import Layout, StaticLeaf, is_batched
 from safetrain.data.nests import Branch
 
 
@@ -67,10 +67,6 @@ class Sharing:
                 for spec, tensor in zip(whole.layout.specs, tensors, strict=True)
             ]
         return whole._replace(layout=self.layout(whole.layout), tensors=tensors)
-
-
-def is_batched(leaf: Any, rows: int) -> TypeGuard[LeafSpec]:
-    return isinstance(leaf, LeafSpec) and leaf.shape[:1] == (rows,)
 
 
 def cut(tensor: Any, rows: range) -> Any:

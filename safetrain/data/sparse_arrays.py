@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from safetrain.data.storage import comes_from
+
 _SCIPY, _JAX = "scipy.sparse", "jax.experimental.sparse"
 
 
@@ -20,14 +22,14 @@ class CompressedRows(NamedTuple):
 
 
 def is_sparse(value: Any) -> bool:
-    return isinstance(value, tf.SparseTensor) or _comes_from(value, (_SCIPY, _JAX))
+    return isinstance(value, tf.SparseTensor) or comes_from(value, _SCIPY, _JAX)
 
 
 def compressed_rows(value: Any, name: str) -> CompressedRows:
     if isinstance(value, tf.SparseTensor):
         rows = _compress(np.asarray(value.indices), np.asarray(value.values), value.dense_shape.numpy())
         return rows._replace(repeats_add_up=False)
-    if _comes_from(value, _JAX):
+    if comes_from(value, _JAX):
         return _from_jax(value, name)
     if value.ndim != 2:
         entries = value.tocoo()
@@ -58,7 +60,3 @@ def _compress(indices: np.ndarray, values: np.ndarray, shape: Any) -> Compressed
         indices, values = indices[order], values[order]
     splits = np.searchsorted(indices[:, 0], np.arange(shape[0] + 1))
     return CompressedRows(splits, indices[:, 1:], values, tuple(int(size) for size in shape))
-
-
-def _comes_from(value: Any, packages: str | tuple[str, ...]) -> bool:
-    return any(str(kind.__module__).startswith(packages) for kind in type(value).__mro__)

@@ -91,7 +91,9 @@ def stays_where_it_is(value: Any) -> bool:
 
 
 def comes_from(value: Any, *packages: str) -> bool:
-    return any(str(kind.__module__).partition(".")[0] in packages for kind in type(value).__mro__)
+    """Tell whether a value's class, or a base of it, is from one of these packages, without importing any."""
+    prefixes = tuple(f"{package}." for package in packages)
+    return any(f"{kind.__module__}.".startswith(prefixes) for kind in type(value).__mro__)
 
 
 def chunk_rows(array: Any) -> int:

@@ -19,15 +19,16 @@ from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.batches import Batch, stack
 from safetrain.data.buckets import Padder
-from safetrain.data.chunks import Chunk, ResumePoint, Source
+from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
+from safetrain.data.source import ResumePoint, Source, SourceIdentity
 from safetrain.memory.interrupter import raise_in
 from safetrain.memory.usage import Trimmer
 from safetrain.memory.watch import WaitEnded
 
 
 class Prepare(NamedTuple):
-    """What is done to each of the user's batches."""
+    """The conversion and the padding of each of the user's batches."""
 
     convert: Callable[[Any], Batch]
     pad: Padder | None = None
@@ -81,7 +82,7 @@ class StreamSource(Source):
 
     def __init__(self, prepare: Prepare) -> None:
         self._prepare = prepare
-        self._lap = self._index = 0
+        self._pass = self._index = 0
         self._iterator: Iterator[Any] | None = None
         self._waiting: collections.deque[Batch] = collections.deque()
         self._failure: Exception | None = None
@@ -104,11 +105,11 @@ class StreamSource(Source):
         self._waiting = collections.deque(self._prepare.again(self._waiting))
         return [batch.layout for batch in self._waiting]
 
-    def seek(self, lap: int, index: int = 0) -> None:
+    def seek(self, data_pass: int, index: int = 0) -> None:
         had_buffers = self._iterator is not None
         self._forget()
-        self._lap, self._index = lap, index
-        if had_buffers:  # left to malloc, they stay in the arenas of threads that the next lap doesn't use
+        self._pass, self._index = data_pass, index
+        if had_buffers:  # left to malloc, they stay in the arenas of threads that the next pass doesn't use
             self._trim()
 
     def end_wait(self) -> None:
@@ -196,7 +197,7 @@ class StreamSource(Source):
 
 
 class GeneratorSource(StreamSource):
-    """A generator can't start again: each lap goes on from where the last one stopped."""
+    """The batches of a generator. It can't start again, so each pass goes on from where the last one stopped."""
 
     def __init__(self, generator: Iterator[Any], prepare: Prepare) -> None:
         super().__init__(prepare)
@@ -205,10 +206,10 @@ class GeneratorSource(StreamSource):
     def _open(self) -> Iterator[Any]:
         return self._generator
 
-    def seek(self, lap: int, index: int = 0) -> None:
+    def seek(self, data_pass: int, index: int = 0) -> None:
         pass
 
-    def why_inexact(self) -> str:
+    def why_inexact(self, *, has_changed: bool = False) -> str:
         return "a generator can't be rewound. Use arrays, a memory map or a seeded tf.data pipeline"
 
     def close(self) -> None:
@@ -217,7 +218,7 @@ class GeneratorSource(StreamSource):
 
 
 class LoaderSource(StreamSource):
-    """A torch DataLoader or a grain data set."""
+    """The batches of a torch DataLoader or a grain data set."""
 
     def __init__(self, loader: Iterable[Any], prepare: Prepare) -> None:
         super().__init__(prepare)
@@ -234,12 +235,12 @@ class LoaderSource(StreamSource):
         return iter(self._loader)
 
     def resume(self, to: ResumePoint) -> None:
-        self.seek(to.lap)
+        self.seek(to.data_pass)
         if to.batch and not to.is_final:
             self._iterator = self._open()
             discard(self._iterator, to.batch, to.progress)
 
-    def why_inexact(self) -> str:
+    def why_inexact(self, *, has_changed: bool = False) -> str:
         return "a data loader keeps its own random state. Put its generator's state in `track`, or use arrays"
 
     def close(self) -> None:
@@ -259,7 +260,7 @@ class PaddedSource(StreamSource):
         return self._arrays.batches
 
     def _open(self) -> Iterator[Any]:
-        self._arrays.seek(self._lap, self._index)
+        self._arrays.seek(self._pass, self._index)
         while chunk := self._arrays.read(None):
             yield nests.unflatten(chunk.layout.tree, chunk.layout.fill(chunk.tensors))
 
@@ -267,11 +268,11 @@ class PaddedSource(StreamSource):
         return self._arrays.state(index, unread)
 
     def resume(self, to: ResumePoint) -> None:
-        self.seek(to.lap, to.batch)
+        self.seek(to.data_pass, to.batch)
         self._arrays.resume(to)
 
-    def fingerprint(self) -> str:
-        return self._arrays.fingerprint()
+    def identity(self) -> SourceIdentity:
+        return self._arrays.identity()
 
     def close(self) -> None:
         super().close()
@@ -286,7 +287,7 @@ class NoData(Source):
     def layouts(self, most: int) -> list[Layout]:
         return [self._LAYOUT]
 
-    def seek(self, lap: int, index: int = 0) -> None:
+    def seek(self, data_pass: int, index: int = 0) -> None:
         pass
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk:
@@ -294,7 +295,7 @@ class NoData(Source):
 
 
 def _on(device: str, job: Callable[[], Any]) -> Any:
-    """A `tf.device` scope belongs to its thread."""
+    """Run a job under the `tf.device` scope that another thread was in."""
     with tf.device(device) if device else contextlib.nullcontext():
         return job()
 

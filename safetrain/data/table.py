@@ -1,4 +1,4 @@
-"""The user's arrays as one table of rows, and the order in which a lap visits them."""
+"""The user's arrays as one table of rows, and the order in which a pass visits them."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from safetrain.data import nests
 from safetrain.data.batches import text_bytes
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import column_of, is_array
-from safetrain.data.digests import digest, sample_rows
 from safetrain.data.lanes import Lanes
 from safetrain.data.layout import NOTHING, Layout
 from safetrain.data.storage import RAGGED_ADVICE
 from safetrain.data.weights import ClassWeightColumn, ClassWeights, one_for_each_output
+from safetrain.fingerprints.values import digest, sample_rows
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Table:
 
 
 class Order:
-    """The rows of each lap: a pure function of the seed and the lap, so that a resumed run finds its place."""
+    """The rows of each pass: a pure function of the seed and the pass, so that a resumed run finds its place."""
 
     def __init__(
         self, rows: range, batch_size: int, shuffle: bool | str, seed: int, lanes: Lanes | None = None
@@ -124,21 +124,21 @@ class Order:
         self._rows, self._batch_size, self._shuffle, self._seed = rows, batch_size, shuffle, seed
         self._latest: tuple[int, np.ndarray] | None = None
 
-    def batches(self, lap: int, first: int, count: int) -> Rows:
+    def batches(self, data_pass: int, first: int, count: int) -> Rows:
         start, stop = first * self._batch_size, (first + count) * self._batch_size
         if not self._shuffle:
             rows = self._rows[start:stop]
             return slice(rows.start, rows.stop)
         if self._shuffle == "batch":
             shuffled = [
-                self._permute(self._rows[at : at + self._batch_size], lap, at)
+                self._permute(self._rows[at : at + self._batch_size], data_pass, at)
                 for at in range(start, stop, self._batch_size)
             ]
             return np.concatenate(shuffled)
         latest = self._latest
-        if latest is None or latest[0] != lap:
-            latest = self._latest = None  # never hold two laps' indices
-            latest = self._latest = lap, self._permute(self._rows, lap)
+        if latest is None or latest[0] != data_pass:
+            latest = self._latest = None  # never hold two passes' indices
+            latest = self._latest = data_pass, self._permute(self._rows, data_pass)
         return latest[1][start:stop]
 
     def _permute(self, rows: range, *key: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from safetrain.data import nests
 from safetrain.data.shares import Shared, Sharing, cut
 from safetrain.distribute.workers import Workers
 from safetrain.state.tracked import Tracked
-from safetrain.state.variables import raw, variables_of
+from safetrain.variables import raw, variables_of
 
 _VARIABLE_OPTIONS = (
     "initial_value",

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from safetrain._private import counters
+from safetrain.introspection.authorship import is_users
 from safetrain.leaks.counts import live_instances
 from safetrain.leaks.holders import Held, Walk, attributes, file_of, length
-from safetrain.leaks.sites import is_users, user_frames, variables
+from safetrain.leaks.sites import user_frames, variables
 
 _GROWABLE = (list, dict, set, collections.deque)
 

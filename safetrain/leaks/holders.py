@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from safetrain._private import counters
-from safetrain.leaks.sites import is_users
+from safetrain.introspection.authorship import is_users
 
 OP_BYTES = 6000  # what one op of a graph costs in Python and C++ together, roughly
 

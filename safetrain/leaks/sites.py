@@ -1,12 +1,8 @@
 """Lines of the user's own code: which one is running, which one allocates, and which one matches."""
 
-import functools
 import linecache
-import os
 import re
-import site
 import sys
-import sysconfig
 import traceback
 from collections import Counter
 from collections.abc import Iterable
@@ -14,16 +10,11 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from safetrain._private import counters
+from safetrain.introspection.authorship import is_users
 from safetrain.memory import live_heap, memory_usage
 
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), os.path.dirname(os.path.dirname(__file__)))
-    if folder != sys.prefix
-)
 _MAX_TRACED_LINES = 3000
 _OWN_REFERENCES = 3  # the frame's, our variable, and the argument of getrefcount
-_GENERATED = re.compile(r"[\\/](site|dist)-packages[\\/]|__autograph_generated_file|^<(frozen|attrs|decorator)")
 
 
 class Site(NamedTuple):
@@ -38,12 +29,6 @@ class Site(NamedTuple):
     @property
     def code(self) -> str:
         return linecache.getline(self.file, self.line).strip()
-
-
-@functools.lru_cache(maxsize=4096)
-def is_users(file: str) -> bool:
-    """Say whether a file is the user's, rather than part of Python, an installed package or safetrain."""
-    return not (file.startswith(_LIBRARIES) or _GENERATED.search(file))
 
 
 def definition(function: Any) -> Site | None:

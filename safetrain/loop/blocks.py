@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from safetrain import costs
 from safetrain.data.chunks import Chunk
 from safetrain.data.feed import Feed
 from safetrain.data.layout import STACK_BATCHES
 from safetrain.loop.batch_hooks import BatchHooks
-from safetrain.state.variables import remember
-from safetrain.steps.base import Logs
+from safetrain.steps.base import Logs, Moment
 from safetrain.steps.runner import Runner
+from safetrain.variables import remember
 
 
 class Block(NamedTuple):
@@ -40,8 +39,8 @@ def run_blocks(
         run: Runs a chunk and returns its logs; by default, the last step's.
         bound: Returns the most steps that the next block may hold.
     """
-    watched, stride = bool(hooks.watchers), runner.step.steps_per_execution
-    workers, cuts = runner.step.workers, runner.step.behaviour.cuts_executions
+    watched, stride = bool(hooks.watchers), runner.batch_rules.steps_per_execution
+    workers, behaviour = runner.workers, runner.batch_rules.behaviour
     agree = workers.steps_to_run if workers.count > 1 else None
     runner.begin_pass(hooks.watcher_name)
     logs: Logs = {}
@@ -49,17 +48,16 @@ def run_blocks(
     while True:
         to_hook = stride - feed.step % stride if watched or stopping else STACK_BATCHES
         most = min(runner.pace, to_hook, bound() or to_hook)
-        with costs.part("input"):
-            chunk = feed.take(most, singly=watched and stride == 1, agree=agree)
+        chunk = feed.take(most, singly=watched and stride == 1, agree=agree)
         if chunk is None:
             break
         if (first := feed.step - chunk.steps) % stride == 0:
             hooks.begin(first)
         if watched:
-            runner.refresh_after_hook()
+            runner.refresh(Moment.STEP)
         hooks.begin_block(first)
-        undo = remember(runner.written_variables()) if hooks.alarms and chunk.steps > 1 else None
-        logs = run(chunk) if run else workers.total(runner.step.plain(runner.run(chunk)))
+        undo = remember(runner.variables(written=True)) if hooks.alarms and chunk.steps > 1 else None
+        logs = (run or runner.run)(chunk)
         if hooks.is_alarming(logs):
             hooks.watch_for_alarms()
             watched = True
@@ -79,15 +77,15 @@ def run_blocks(
         if stopping and feed.step % stride == 0:
             return
     if feed.step % stride:
-        hooks.end(feed.step - 1 + (0 if cuts else -feed.step % stride), dict(logs))
-    elif feed.ran_out and (feed.source.batches is None or (feed.cap and runner.step.behaviour.runs_out)):
+        hooks.end(feed.step - 1 + (0 if behaviour.cuts_executions else -feed.step % stride), dict(logs))
+    elif feed.ran_out and (feed.source.batches is None or (feed.cap and behaviour.runs_out)):
         hooks.begin(feed.step)  # Keras learns only after this hook that the data has ended
 
 
 def first_layouts(feed: Feed, name: str) -> list[Any]:
-    with costs.part("input"):
-        if layouts := feed.layouts():
-            return layouts
+    """Return the layouts of a feed's first batches, or raise ValueError if the argument `name` has none."""
+    if layouts := feed.layouts():
+        return layouts
     raise ValueError(
         f"`{name}` is empty: it gave no batches. A generator may be used up, or "
         "batch(drop_remainder=True) may have dropped the only batch."

@@ -14,8 +14,8 @@ from safetrain.errors import SafeTrainError
 from safetrain.loop.batch_hooks import PerBlock
 from safetrain.resume.run import Run
 from safetrain.state.tracked import Tracked
-from safetrain.state.variables import assign, view
-from safetrain.steps.base import Step
+from safetrain.steps.runners import Runners
+from safetrain.variables import assign, view
 
 _MONITORS = kinds.callback("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau")
 _NEED_THE_OPTIMIZER = kinds.callback("LearningRateScheduler", "ReduceLROnPlateau", "SwapEMAWeights")
@@ -78,25 +78,25 @@ class _NoSingleOptimizer:
         raise _ambiguity(f"A callback sets `model.optimizer.{name}`", self._count)
 
 
-def host_of(model: Any, step: Step, callbacks: Any) -> Any:
-    """Return what callbacks see as the model."""
-    if isinstance(model, kinds.Layer):
-        return model
+def model_for_callbacks(runners: Runners, callbacks: Any) -> Any:
+    """Return the trainer's Keras model; or, if it has none, a stand-in of the edition that its steps use."""
+    if isinstance(runners.model, kinds.Layer):
+        return runners.model
     listed = [each.callback if isinstance(each, PerBlock) else each for each in keras.tree.flatten(callbacks)]
-    return editions.among([*step.parts(), *listed]).derive(_Holding, "Model", "StandIn")()
+    return editions.among([*runners.keras_parts(), *listed]).derive(_Holding, "Model", "StandIn")()
 
 
 @contextlib.contextmanager
 def callback_model(run: Run) -> Iterator[None]:
     """For the length of a fit, give a step function's callbacks what they would find on a compiled model."""
-    if not run.runner.step.is_function:
+    if run.runner.model is not None:
         yield
         return
     callbacks = run.callbacks.callbacks
     if isinstance(run.model, _Holding):
         run.model.hold(run.runners.tracked)
-    _direct_monitors(callbacks, [metric for runner in run.active for metric in runner.step.metrics()])
-    with _lending_optimizer(run.model, run.runner.step.optimizers(), callbacks):
+    _direct_monitors(callbacks, [metric for runner in run.active for metric in runner.metrics()])
+    with _lending_optimizer(run.model, run.runner.optimizers(), callbacks):
         yield
 
 
@@ -117,7 +117,7 @@ def _lending_optimizer(host: Any, optimizers: Sequence[keras.Optimizer], callbac
 
 
 def _direct_monitors(callbacks: Sequence[Any], metrics: Sequence[keras.Metric]) -> None:
-    """Keras knows whether higher is better only for a compiled model's metrics, so tell its callbacks for a step's."""
+    """Tell callbacks whether higher is better for what they monitor. Keras knows that only of compiled metrics."""
     for callback in callbacks:
         if isinstance(callback, _MONITORS) and getattr(callback, "mode", None) == "auto":
             name = callback.monitor.removeprefix("val_")

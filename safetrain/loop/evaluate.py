@@ -22,10 +22,10 @@ def evaluate(
 ) -> Logs:
     """Run one pass. `prepare` is called once the callbacks have begun; a true `halt()` ends it between blocks."""
     model.stop_evaluating = False
-    runner.step.restart_count()
+    runner.begin_call()
     callbacks.on_test_begin()
     prepare()
-    runner.step.reset_metrics()
+    runner.reset_metrics()
     feed.begin_epoch()
     logs: Logs = {}
     for block in run_blocks(feed, runner, BatchHooks(callbacks, "test"), stopped=lambda: model.stop_evaluating):
@@ -33,6 +33,6 @@ def evaluate(
         if halt():
             break
     feed.end_epoch()
-    logs = runner.step.plain(runner.step.final_logs(logs))
+    logs = runner.plain(runner.final_logs(logs))
     callbacks.on_test_end(logs)
     return logs

@@ -40,7 +40,7 @@ class Fit:
                     self.stops.check(at)  # saves and raises, on a signal or at the memory limit
             self.checkpointer.note_end(at)
             if run.epochs.stop > 0:
-                run.runner.step.finalize()
+                run.runner.finalize()
             run.callbacks.on_train_end(dict(at.logs) or None)
 
     def _epoch(self, at: Position) -> Position | None:
@@ -56,9 +56,9 @@ class Fit:
         logs = self._close_epoch(at)
         run.callbacks.on_epoch_end(at.epoch, logs)
         if not run.model.stop_training:
-            run.feed.source.after_hooks()
+            run.feed.after_hooks()
         stopped = run.workers.any(run.model.stop_training or run.feed.is_spent)
-        return at.next_epoch(run.runner.step.plain(logs), run.feeds, stopped=stopped)
+        return at.next_epoch(run.runner.plain(logs), run.feeds, stopped=stopped)
 
     def _blocks(self, at: Position) -> Iterator[Position]:
         """Run the epoch's remaining steps, and yield the position after each block."""
@@ -72,7 +72,8 @@ class Fit:
             stopped=lambda: run.model.stop_training,
             bound=lambda: self.checkpointer.steps_to_next_save(at),
         )
-        with contextlib.suppress(WaitEnded) if run.workers.count == 1 else contextlib.nullcontext():  # saving takes all
+        # Saving needs every worker, so only a lone worker can save after the guard has ended a wait.
+        with contextlib.suppress(WaitEnded) if run.workers.count == 1 else contextlib.nullcontext():
             for block in blocks:
                 if block.stopping:  # perhaps on another worker
                     run.model.stop_training = True
@@ -84,13 +85,13 @@ class Fit:
 
     def _close_epoch(self, at: Position) -> Logs:
         """End the pass over the data, validate if that is due, and return the epoch's logs."""
-        run, logs = self.run, self.run.runner.step.final_logs(dict(at.logs))
+        run, logs = self.run, self.run.runner.final_logs(dict(at.logs))
         if self.validation is None or not self.validation.is_due(at.epoch):
             run.feed.end_epoch()
             return dict(logs)
         with self.checkpointer.holding_place():
             run.feed.end_epoch()
-            validated = self.validation.run(run.model, run.callbacks, run.runner.step, self.stops.must_stop)
+            validated = self.validation.run(run.model, run.callbacks, run.runner, self.stops.must_stop)
             if validated is None:
                 self.stops.stop(at)
         return {**logs, **{f"val_{name}": value for name, value in validated.items()}}

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from safetrain import arguments
-from safetrain.data.sources import DEFAULT_BATCH_SIZE, Batching, stream_kind
+from safetrain.data.inputs import DEFAULT_BATCH_SIZE, Batching, stream_kind
 from safetrain.data.table import Table
 from safetrain.loop.validation import OwnEvaluate
 from safetrain.messages import warn

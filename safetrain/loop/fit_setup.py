@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from safetrain import activity
-from safetrain.data.sources import open_feed, seed_of_fit
+from safetrain.data.inputs import open_feed, seed_of_fit
 from safetrain.loop.callback_list import callback_list
-from safetrain.loop.callback_model import host_of
+from safetrain.loop.callback_model import model_for_callbacks
 from safetrain.loop.fit import Fit
 from safetrain.loop.fit_arguments import FitArguments
 from safetrain.loop.room import require_room
@@ -31,12 +31,12 @@ def open_fit(
     given: FitArguments, runners: Runners, series: Series, guard: MemoryGuard, on_traced: Callable[[], None]
 ) -> Iterator[Fit]:
     """Open the data and take over the signals, for the length of the block."""
-    step, held_out = given.runner.step, given.held_out
-    host = host_of(runners.model, step, given.callbacks)
-    with activity.running("fit"), step.workers.watching_peers(), step.as_compiled(), contextlib.ExitStack() as stack:
+    runner, workers, held_out = given.runner, given.runner.workers, given.held_out
+    host = model_for_callbacks(runners, given.callbacks)
+    with activity.running("fit"), workers.watching_peers(), runner.as_compiled(), contextlib.ExitStack() as stack:
         seed = _shuffle_seed(given, series)
         feed = stack.enter_context(open_feed(given.data, dataclasses.replace(given.batching, seed=seed)))
-        active, feeds, validation = [given.runner], [feed], None
+        active, feeds, validation = [runner], [feed], None
         if held_out:
             active.append(held_out.runner)
             feeds.append(
@@ -44,18 +44,16 @@ def open_fit(
             )
             validation = Validation(held_out.runner, feeds[1], held_out.frequency, held_out.own_evaluate)
         params = {"verbose": given.verbose, "epochs": given.epochs.stop, "steps": feed.steps}
-        callbacks = callback_list(given.callbacks, host, step.workers, history=True, **params)
+        callbacks = callback_list(given.callbacks, host, workers, history=True, **params)
         warn_if_best_is_at_risk(callbacks.callbacks, series.options)
         run = Run(host, runners, active, feeds, callbacks, given.epochs, given.settings(), seed)
 
-        for runner, plan in zip(active, series.resuming.state["plans"] if series.resuming else (), strict=False):
-            stack.enter_context(runner.sizer.pinned(plan.get("split", {})))
         checkpointer = Checkpointer(series, run)
         checkpointer.require_agreement()
-        require_room(guard, sum(each.source.nbytes for each in feeds), runners.model, step.optimizers())
+        require_room(guard, sum(each.source.memory().for_reading for each in feeds), runners.model, runner)
         stack.enter_context(watching(guard, LoopStatus(feeds)))
         signals = stack.enter_context(Signals(terminations=series.store is not None))
-        stops = Stops(guard, signals, step.workers, checkpointer)
+        stops = Stops(guard, signals, workers, checkpointer)
         kind = ResumedStart if series.resuming else FreshStart
         start = kind(run, validation, checkpointer, Replay(stops.answer_signals), on_traced)
         yield Fit(run, start, validation, checkpointer, stops)
@@ -64,4 +62,4 @@ def open_fit(
 def _shuffle_seed(given: FitArguments, series: Series) -> int:
     """Return the checkpoint's seed, or a new one; among workers, the chief's."""
     seed = seed_of_fit(given.data, given.batching, given.seed)
-    return given.runner.step.workers.exchange(series.resuming.state["seed"] if series.resuming else seed)[0]
+    return given.runner.workers.exchange(series.resuming.state["seed"] if series.resuming else seed)[0]

@@ -49,7 +49,7 @@ class Prediction:
     def _run(self, chunk: Chunk) -> Logs:
         if (
             self._unreported is not None
-            and (self._feed.step - chunk.steps) % self._runner.step.steps_per_execution == 0
+            and (self._feed.step - chunk.steps) % self._runner.batch_rules.steps_per_execution == 0
         ):
             self._unreported = []
         for outputs, stacked in self._runner.outputs(chunk):

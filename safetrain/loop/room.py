@@ -1,22 +1,20 @@
 """Whether a fit can begin within its memory limit."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from safetrain._private import editions
 from safetrain.memory import MemoryGuard
-from safetrain.state.variables import nbytes
-from safetrain.tracing.devices import has_gpu
+from safetrain.steps.runner import Runner
+from safetrain.variables import nbytes
 
 _WORTH_ESTIMATING = 16 << 20
 
 
-def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, optimizers: Sequence[keras.Optimizer]) -> None:
+def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, runner: Runner) -> None:
     """Refuse a fit whose batches and optimizer state can't fit. It counts only what is certain to be allocated."""
-    is_counted = getattr(model, "built", False) and not has_gpu()
+    is_counted, optimizers = getattr(model, "built", False) and not runner.device.is_gpu, runner.optimizers()
     weights = sum(map(nbytes, getattr(model, "trainable_weights", ()))) if is_counted else 0
     unbuilt = [view for view in map(editions.optimizer, optimizers) if not view.is_built]
     slots = (

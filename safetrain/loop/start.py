@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from safetrain import costs
 from safetrain._private import caches, editions, models
 from safetrain.data.batches import blank_chunk
-from safetrain.data.datasets import DatasetSource
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.callback_model import callback_model
 from safetrain.loop.progress import ProgressBar
@@ -23,9 +22,9 @@ from safetrain.resume.replay import Replay
 from safetrain.resume.run import Run
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
-from safetrain.state.variables import remember, variables_of
-from safetrain.tracing.planner import Decision
-from safetrain.tracing.rewrites.catalogue import Choice
+from safetrain.steps.base import Moment
+from safetrain.tracing.plans import Plan
+from safetrain.variables import remember, variables_of
 
 
 class Start(abc.ABC):
@@ -51,20 +50,21 @@ class Start(abc.ABC):
     def training(self) -> Iterator[Position]:
         """Around the whole fit. Run `on_train_begin`, and yield the position to go on from."""
         run = self._run
-        if found := self._checkpointer.series.found:
-            self._check_start(found)
-        self._open_data()
-        # Keras traces after the first hooks, which may still change the model. A step function's need its optimizer.
-        if run.runner.step.traces_before_hooks:
-            self._trace()
-        with callback_model(run), contextlib.ExitStack() as until_the_end:
+        with contextlib.ExitStack() as until_the_end:
+            if found := self._checkpointer.series.found:
+                self._take_up(found, until_the_end)
+            self._open_data()
+            # Keras traces after the first hooks, which may change the model. A step function's need its optimizer.
+            if run.runner.model is None:
+                self._trace()
+            until_the_end.enter_context(callback_model(run))
             run.model.stop_training = False
-            run.runner.step.restart_count()
+            run.runner.begin_call()
             yield self._begin(until_the_end)
 
     def begin_epoch(self, at: Position) -> None:
         """Run `on_epoch_begin`, and leave the traces and the data ready for the epoch's next step."""
-        self._run.runner.step.reset_metrics()
+        self._run.runner.reset_metrics()
         models.let_saving_find_its_cache()
         caches.clear_scalar_cache()
         self._run.callbacks.on_epoch_begin(at.epoch)
@@ -76,13 +76,13 @@ class Start(abc.ABC):
     @abc.abstractmethod
     def _after_epoch_hook(self, at: Position) -> None: ...
 
-    def _check_start(self, found: Archive) -> None:
+    def _take_up(self, found: Archive, until_the_end: contextlib.ExitStack) -> None:
+        """Deal with the directory's checkpoint, before any hook runs or anything is traced."""
         self._checkpointer.identity.check_start(found)
 
     def _open_data(self) -> None:
-        for feed in self._run.feeds:
-            if isinstance(feed.source, DatasetSource) and self._will_read():
-                feed.source.replay_skipped_epochs(self._replay)
+        for feed in self._run.feeds if self._will_read() else ():
+            feed.source.replay_skipped_epochs(self._replay)
         self._run.feed.start_at(self._run.epochs.start)
         self._layouts = first_layouts(self._run.feed, "x")
 
@@ -98,16 +98,16 @@ class Start(abc.ABC):
         self._on_traced()
 
     def _check_traced(self, found: Archive) -> None:
-        if self._run.runner.eager_reason:
+        if self._run.runner.is_eager:
             self._build_eagerly()
         self._checkpointer.identity.check_traced(found)
 
     def _build_eagerly(self) -> None:
-        """With no trace to make the variables, a step on zeros does. What it does to those that exist is undone."""
+        """Make an eager step's variables by running it on zeros, and undo what that does to those that exist."""
         before = self._run.runners.tracked()
         slots = [variable for optimizer in before.optimizers.values() for variable in variables_of(optimizer)]
         undo = remember([*before.all_weights, *slots])
-        self._run.runner.run(blank_chunk(self._layouts[0]))
+        list(self._run.runner.outputs(blank_chunk(self._layouts[0])))
         undo()
 
 
@@ -129,14 +129,14 @@ class FreshStart(Start):
 
     def _after_epoch_hook(self, at: Position) -> None:
         if self._is_traced:
-            self._run.runner.refresh()
+            self._run.runner.refresh(Moment.EPOCH)
         else:
             self._trace()
         if not self._has_begun_an_epoch:
             self._has_begun_an_epoch = True
             if found := self._checkpointer.series.found:
                 self._check_traced(found)
-                self._run.runner.step.reset_metrics()
+                self._run.runner.reset_metrics()
             self._checkpointer.announce()
         self._run.feed.begin_epoch()
 
@@ -155,14 +155,13 @@ class ResumedStart(Start):
     def _saved_at(self) -> Position:
         return Position.from_stored(self._checkpoint.state["position"])
 
-    def _check_start(self, found: Archive) -> None:
-        super()._check_start(found)
+    def _take_up(self, found: Archive, until_the_end: contextlib.ExitStack) -> None:
+        super()._take_up(found, until_the_end)
         at, epochs = self._saved_at, self._run.epochs
         if at.epoch + at.is_in_epoch > epochs.stop:
             refuse_if(found, f"it was saved {at}, and this run has epochs={epochs.stop}")
-        # Before anything is traced, since the traces must be those of the saved run.
         for runner, plan in zip(self._run.active, found.state["plans"], strict=False):
-            runner.step.pin_rewrites(Choice.from_stored(plan))
+            until_the_end.enter_context(runner.following(Plan.from_stored(plan)))
 
     def _will_read(self) -> bool:
         return not self._saved_at.is_finished(self._run.epochs)
@@ -176,8 +175,6 @@ class ResumedStart(Start):
             self._alterations.trace_as_saved(state, self._trace)
             self._check_traced(self._checkpoint)
         self._announce(is_finished)
-        for runner, decision in zip(run.active, state["plans"], strict=True):
-            runner.planner.pin(Decision.from_stored(decision))
         self._restore()  # only now, since `on_train_begin` resets callbacks
         if not at.is_in_epoch:
             self._resume_data(at)
@@ -188,12 +185,12 @@ class ResumedStart(Start):
     def _after_epoch_hook(self, at: Position) -> None:
         run = self._run
         if at.step is None:
-            run.runner.refresh()
+            run.runner.refresh(Moment.EPOCH)
             run.feed.begin_epoch()
             return
         # The hook has now run twice for this epoch, so undo what the second call did.
         self._alterations.restore(self._checkpoint.state)
-        run.runner.trace_if_stale()
+        run.runner.trace_now()
         self._restore()
         self._resume_data(at)
         for callback in run.callbacks.callbacks:
@@ -206,18 +203,16 @@ class ResumedStart(Start):
             finished = "this fit has already finished, so its result is restored"
             tell(f"{finished if is_finished else f'resuming {self._saved_at}'}, from {self._checkpoint.path}")
         self._checkpointer.announce()
-        present = {"orders": identity.orders, "shuffle seeds": identity.shuffle_seeds}
-        is_read_on = identity.is_underway and not is_finished
-        self._checkpointer.warn(exactness.on_resuming(run, self._checkpoint.state, present, is_underway=is_read_on))
+        saved, is_read_on = self._checkpoint.state, identity.is_underway and not is_finished
+        self._checkpointer.warn(exactness.on_resuming(run, saved, identity.data_order(), is_underway=is_read_on))
 
-    @costs.timed("input")
     def _resume_data(self, at: Position) -> None:
         feeds = self._run.feeds
         states = self._checkpoint.state.get("data", [{}] * len(feeds))
         # Validation comes first: its last pass came before the present one of training, and may share its shuffle.
-        for feed, place, state in reversed(list(zip(feeds, at.places, states, strict=True))):
+        for feed, position, state in reversed(list(zip(feeds, at.in_data, states, strict=True))):
             progress = functools.partial(self._replay, at.steps if feed is self._run.feed else None)
-            feed.resume(place, state, progress, is_final=at.is_finished(self._run.epochs))
+            feed.resume(position, state, progress, is_final=at.is_finished(self._run.epochs))
         if at.step is not None:
             self._run.feed.begin_epoch(at.step)
         self._alterations.restore(self._checkpoint.state)  # a PyDataset's epoch hooks have just run again

@@ -11,14 +11,14 @@ from safetrain import costs
 from safetrain._private.keras_methods import CACHED_VALIDATION
 from safetrain.data import nests
 from safetrain.data.feed import Feed
-from safetrain.data.sources import Batching
+from safetrain.data.inputs import Batching
 from safetrain.loop import own_methods
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.evaluate import evaluate
 from safetrain.messages import warn
-from safetrain.state.variables import remember, variables_of
-from safetrain.steps.base import Logs, Step
+from safetrain.steps.base import Logs, Moment
 from safetrain.steps.runner import Runner
+from safetrain.variables import remember, variables_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class OwnEvaluate:
         return cls(model, {**given, **cached, "return_dict": True}, methods)
 
     def __call__(self, callbacks: CallbackList, on_open_data: Callable[[], Logs]) -> Logs:
-        """As in Keras, an override that passes the keyword on is evaluated on the data that `fit` was given."""
+        """Call the model's `evaluate`. If it passes Keras's keyword on, it runs on the data that `fit` has opened."""
 
         def land(*args: Any, **kwargs: Any) -> Any:
             if kwargs.pop(CACHED_VALIDATION, False):
@@ -70,26 +70,26 @@ class Validation:
         return epoch + 1 in self.frequency if isinstance(self.frequency, list) else (epoch + 1) % self.frequency == 0
 
     def prepare(self, epochs: range) -> None:
+        """Trace and plan the validation step."""
         if self.override is None:  # which may have to preprocess the data first
             self._trace(len(self.frequency) if isinstance(self.frequency, list) else len(epochs) // self.frequency)
 
     @costs.timed("validation")
-    def run(self, model: Any, callbacks: CallbackList, train: Step, must_stop: Callable[[], bool]) -> Logs | None:
+    def run(self, model: Any, callbacks: CallbackList, train: Runner, must_stop: Callable[[], bool]) -> Logs | None:
         """Return the logs; or None if the fit must stop, with the variables as they were before validation."""
         if self.override:
             return self.override(
                 callbacks, lambda: evaluate(model, self.runner, self.feed, callbacks, self._trace, lambda: False)
             )
         metrics = [variable for metric in train.metrics() for variable in variables_of(metric)]
-        undo = remember([*metrics, *self.runner.written_variables()])
-        self.runner.planner.forget_trips()  # so that a pass which is stopped and run again rounds alike
+        undo = remember([*metrics, *self.runner.variables(written=True)])
         halted = False
 
         def halt() -> bool:
             nonlocal halted
             return (halted := must_stop())
 
-        logs = evaluate(model, self.runner, self.feed, callbacks, self.runner.refresh, halt)
+        logs = evaluate(model, self.runner, self.feed, callbacks, lambda: self.runner.refresh(Moment.EPOCH), halt)
         if halted:
             undo()
             return None

@@ -22,19 +22,29 @@ from safetrain.loop.fit_arguments import FitArguments
 from safetrain.patching.journal import Journal
 from safetrain.patching.numbering import Numbering, work_of
 from safetrain.resume.series import Series
-from safetrain.steps.shelf import Shelf
 from safetrain.trainer import SafeTrainer
 
+_ATTRIBUTE = "_safetrain_trainer"
 _is_in_keras = contextvars.ContextVar("is_in_keras", default=False)
 
 
 class KeptTrainer(SafeTrainer):
-    """The one trainer of a patched model. Its fits are numbered among all those of the process."""
+    """The one trainer of a patched model. Its fits are numbered among all those of the process.
+
+    The model holds it, so that the two die together. Keras's saving passes it by, and a copy of the model has none.
+    """
 
     def __init__(self, model: keras.Model, router: "Router") -> None:
         super().__init__(model, **router.options)
         self.router, self.lock = router, threading.RLock()
         self._quick_work = 0.0
+
+    @staticmethod
+    def of(model: keras.Model) -> "KeptTrainer | None":
+        return vars(model).get(_ATTRIBUTE)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
 
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
         return self._ours(name)(*args, **kwargs)
@@ -46,7 +56,7 @@ class KeptTrainer(SafeTrainer):
             options = self._checkpoints
             if number is None and options.directory:
                 options = dataclasses.replace(options, directory=None, saves_in_an_emergency=False)
-            with Series.open(options, number or 1, self._last_ending, given.runner.step.workers) as series:
+            with Series.open(options, number or 1, self._last_ending, given.runner.workers) as series:
                 yield series
                 if not series.resuming:
                     self._quick_work = self.router.numbering.short_work(work, costs.seconds_of_training())
@@ -68,7 +78,7 @@ class Router:
 
     def close(self) -> None:
         for model in list(self._models.values()):
-            Shelf.remove_from(model)
+            vars(model).pop(_ATTRIBUTE, None)
         self._models.clear()
 
     def _call(self, model: keras.Model, name: str, args: Any, kwargs: Any) -> Any:
@@ -99,10 +109,10 @@ class Router:
         return result
 
     def _trainer(self, model: keras.Model) -> KeptTrainer:
-        shelf = Shelf.of(model)
-        if shelf.trainer is None or shelf.trainer.router is not self:
-            shelf.trainer, self._models[id(model)] = KeptTrainer(model, self), model
-        return shelf.trainer
+        if (trainer := KeptTrainer.of(model)) is None or trainer.router is not self:
+            trainer = vars(model)[_ATTRIBUTE] = KeptTrainer(model, self)
+            self._models[id(model)] = model
+        return trainer
 
 
 class _Rewindable(Iterator[Any]):

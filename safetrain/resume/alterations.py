@@ -10,7 +10,6 @@ from safetrain.resume.python_state import STEP, PythonState
 from safetrain.resume.recompiling import Recompiling
 from safetrain.resume.run import Run
 from safetrain.state.tracked import Tracked
-from safetrain.steps.runner import Runner
 
 
 class Alterations:
@@ -30,7 +29,7 @@ class Alterations:
     def watching_traces(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for number, runner in enumerate(self._run.active):
-                stack.enter_context(runner.tracing_within(functools.partial(self._tracing, number, runner)))
+                stack.enter_context(runner.tracing_within(functools.partial(self._tracing, number)))
             yield
 
     def collect(self, tracked: Tracked) -> tuple[dict[str, Any], list[str]]:
@@ -72,7 +71,7 @@ class Alterations:
         self._recompiling.set_flags(flags)
         for each in saved["traced"]:
             self.python.restore({STEP: each["values"]} if each["values"] else {})
-            self._run.active[each["runner"]].trace_anew()
+            self._run.active[each["runner"]].trace_now(anew=True)
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         """Put back the state of the checkpoint's moment, and name whatever had no place."""
@@ -80,8 +79,8 @@ class Alterations:
         return self.python.restore(state.get("python", {}))
 
     @contextlib.contextmanager
-    def _tracing(self, number: int, runner: Runner) -> Iterator[None]:
-        if not any(runner.traces):
+    def _tracing(self, number: int, is_first: bool) -> Iterator[None]:
+        if is_first:
             self._as_traced.pop(number, None)
             self._as_traced[number] = {"values": self.python.of_step(), "flags": self._recompiling.flags()}
             self._first_flags = self._first_flags or [self._as_traced[number]["flags"]]

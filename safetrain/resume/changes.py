@@ -3,18 +3,18 @@
 import collections
 import copy
 import io
-import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from safetrain.data.digests import checksum
-from safetrain.resume.reach import VARIABLES, Path, Reach, Slot, put
-from safetrain.state.closures import GENERATORS
-from safetrain.state.tracked import get_state, set_state
-from safetrain.state.variables import assign, describe, view
+from safetrain.fingerprints.values import checksum
+from safetrain.introspection.generators import get_state, set_state
+from safetrain.introspection.lookups import put
+from safetrain.introspection.reach import Reach
+from safetrain.introspection.walk import VARIABLES, Path, Slot, has_random_state
+from safetrain.variables import assign, describe, view
 
 Stored = list[dict[str, Any]]
 
@@ -54,8 +54,8 @@ class Changes:
     def marks(self) -> dict[Path, _Mark]:
         return {path: _Mark(id(slot.value), _content(slot)) for path, slot in self._walk().slots.items()}
 
-    def overlook_since(self, earlier: dict[Path, _Mark]) -> None:
-        """Take what has changed since the `earlier` marks for part of the start, as a resumed run will do it again."""
+    def ignore_changes_since(self, earlier: dict[Path, _Mark]) -> None:
+        """Leave out of checkpoints what has changed since the `earlier` marks. A resumed run will change it again."""
         now = self.marks()
         self._marks |= {
             path: now[path] for path in now if path not in earlier or earlier[path].content != now[path].content
@@ -91,21 +91,11 @@ class Changes:
         return [tuple(entry["path"]) for entry in stored if not _restore(entry, slots)]
 
 
-def spelled(root: str, path: Path) -> str:
-    """Return a path much as the user's code would spell it."""
-    words = [key for key in path if not (isinstance(key, str) and key.startswith("__"))]
-    return root + "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in words)
-
-
-def _has_state(value: Any) -> bool:
-    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
-
-
 def _content(slot: Slot) -> Any:
     value = slot.value
     if slot.checksum is not None:
         return slot.checksum
-    if _has_state(value):
+    if has_random_state(value):
         return "generator", checksum(get_state(value))
     if isinstance(value, VARIABLES):
         return "variable", checksum(view(value)) if value.dtype != tf.resource else None
@@ -132,7 +122,7 @@ def _entry(slot: Slot, mark: _Mark | None) -> dict[str, Any] | None:
         return {"path": path, "value": value, "as": "tensor" if tf.is_tensor(value) else "in place" * is_same_object}
     if mark is None or not isinstance(mark.content, tuple):
         return None
-    if _has_state(value) and mark.content[0] == "generator":
+    if has_random_state(value) and mark.content[0] == "generator":
         return {"path": path, "value": get_state(value), "as": "generator"}
     if isinstance(value, VARIABLES) and mark.content[0] == "variable":
         return {"path": path, "value": view(value), "as": "variable"}
@@ -143,7 +133,7 @@ def _restore(entry: dict[str, Any], slots: dict[Path, Slot]) -> bool:
     path, value, how = tuple(entry["path"]), copy.deepcopy(entry["value"]), entry["as"]
     present = slots[path].value if path in slots else None
     if how == "generator":
-        if fits := _has_state(present):
+        if fits := has_random_state(present):
             set_state(present, value)
         return fits
     if how == "variable":

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import costs
-from safetrain.data.digests import checksum
-from safetrain.data.py_datasets import PyDatasetSource
 from safetrain.errors import CheckpointError
+from safetrain.fingerprints.values import checksum
 from safetrain.memory import report_progress, request_restart
 from safetrain.messages import tell
 from safetrain.resume import callback_state, exactness, start_weights
@@ -36,7 +35,7 @@ class Checkpointer:
         self._held: dict[str, Any] | None = None
         self._said: set[str] = set()
         for feed in run.feeds:
-            feed.source.keep_place(often=series.store is not None)
+            feed.source.expect_saves(often=series.store is not None)
 
     def require_agreement(self) -> None:
         """Among several workers, refuse a run that isn't the same on all."""
@@ -51,7 +50,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Alterations]:
-        """From the end of `on_train_begin`: note what the fit alters."""
+        """Note what the fit alters in the block, which begins after `on_train_begin`."""
         self._alterations = Alterations(self._run)
         with self._alterations.watching_traces():
             yield self._alterations
@@ -72,7 +71,7 @@ class Checkpointer:
         return self._schedule.steps_left(at.steps) if self._schedule else None
 
     def save_if_due(self, at: Position) -> None:
-        """Call this after each block and each epoch. Among workers it is a collective."""
+        """Save if the schedule says so. Call it after each block and each epoch; among workers it is a collective."""
         if (schedule := self._schedule) is None:
             return
         if at.is_in_epoch:
@@ -84,7 +83,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def holding_place(self) -> Iterator[None]:
-        """Around validation. A stop in there goes back to the epoch's last step, and so must the data and Python."""
+        """Keep the data's and Python's state of the epoch's last step, for a save in the middle of validation."""
         self._held = self._outside_variables() if self.series.store else None
         try:
             yield
@@ -96,7 +95,7 @@ class Checkpointer:
         """Have the chief write a checkpoint, and return once it has."""
         path, run = None, self._run
         for runner in run.active:
-            runner.trace_if_stale()
+            runner.trace_now()
         outside = self._held or self._outside_variables()
         if run.workers.is_chief:
             path = self._write(at, outside)
@@ -110,6 +109,7 @@ class Checkpointer:
         return path
 
     def note_end(self, at: Position) -> None:
+        """Set `ending`."""
         if self.series.store:
             self.ending = f"{at.steps} steps, {checksum(start_weights.checksums(self._run.runners.tracked()))}"
 
@@ -120,10 +120,12 @@ class Checkpointer:
         for feed in run.feeds:
             feed.source.pause()
         altered, reasons = self._alterations.collect(run.runners.tracked(for_checkpoint=True))
-        # A PyDataset that changes nothing gives the same batches again.
-        needless = (PyDatasetSource,) if not altered["python"] else ()
-        data = [{} if isinstance(feed.source, needless) else feed.state() for feed in run.feeds]
-        self.warn([*reasons, *exactness.at_a_save(run, altered["python"], data)])
+        # A source of Python code that changes nothing gives the same batches again.
+        data = [
+            feed.state() if altered["python"] or feed.source.outside_state().python is None else {}
+            for feed in run.feeds
+        ]
+        self.warn([*reasons, *exactness.at_a_save(run, altered["python"])])
         return {**altered, "data": data}
 
     def _announce_replay(self) -> None:
@@ -141,10 +143,7 @@ class Checkpointer:
             "seed": run.seed,
             "position": at.to_stored(),
             "finished": at.is_finished(run.epochs),
-            "plans": [
-                {**each.planner.decision.to_stored(), **each.step.rewrites.to_stored(), "split": each.sizer.to_stored()}
-                for each in run.active
-            ],
+            "plans": [runner.plan.to_stored() for runner in run.active],
             "callbacks": callback_state.collect(run.callbacks.callbacks),
         }
         if not (self.series.store or self.series.options.saves_in_an_emergency):

@@ -12,20 +12,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain._private import datasets, editions, models
-from safetrain.data.datasets import DatasetSource
+from safetrain._private import editions, models
+from safetrain.data.source import SourceIdentity
 from safetrain.errors import CheckpointError
+from safetrain.introspection.walk import spelled
 from safetrain.messages import warn
-from safetrain.resume import computation, data_contents, format_1, settings, start_weights
-from safetrain.resume.changes import spelled
+from safetrain.resume import format_1, settings, start_weights
 from safetrain.resume.run import Run
 from safetrain.resume.series import Series
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
-from safetrain.state.variables import name_of, raw, view
-from safetrain.steps.runner import Runner
-from safetrain.tracing.devices import has_gpu
-from safetrain.tracing.trace import Trace
+from safetrain.variables import name_of, raw, view
 from safetrain.version import __version__
 
 # A weight of each run that this process has trained, by the run's id.
@@ -41,8 +38,6 @@ class Identity:
 
     def __init__(self, run: Run, series: Series) -> None:
         self._run, self._series = run, series
-        self._digests: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
-        self._sources = run.sources
         saved = series.resuming.state if series.resuming else {}
         self._id = saved.get("start", {}).get("id") or os.urandom(8).hex()
         self._initial: dict[str, Any] = {}
@@ -55,9 +50,7 @@ class Identity:
             self._initial = initial_values(list(tracked.optimizers.values()), run.runners.read_by_step().values)
             self._start |= {
                 "settings": settings.describe(run),
-                "data": {
-                    key: each for item in self._sources.items() for key, each in data_contents.describe(*item).items()
-                },
+                "data": {name + key: each for name, data in self._data.items() for key, each in data.contents.items()},
                 "weights": start_weights.checksums(tracked),
                 "global seed": models.global_seed(),
                 "follows": series.follows,
@@ -70,12 +63,12 @@ class Identity:
         return {
             "identity": saved.get("identity") or self.data_and_arguments,
             "start": saved.get("start") or (self._start if not saved else {"id": self._id}),
-            "orders": self.orders,
-            "shuffle seeds": self.shuffle_seeds,
+            **self.data_order(),
             "graphs": {"made by": self._libraries(), **self._pipelines, **self._computations()},
         }
 
     def note_trained(self) -> None:
+        """Remember that this model holds this run's weights, for `is_underway`."""
         for weight in self._run.runners.tracked().all_weights[:1]:
             _trained[self._id] = raw(weight)
 
@@ -110,17 +103,20 @@ class Identity:
 
     @functools.cached_property
     def data_and_arguments(self) -> dict[str, Any]:
-        data = {name: source.fingerprint() for name, source in self._sources.items()}
+        """The entries that need no trace, and that all workers must share."""
+        data = {name: each.fingerprint for name, each in self._data.items()}
         return {"validation data": "none", **data, **self._run.settings, **self._initial}
 
-    @functools.cached_property
-    def orders(self) -> list[str]:
-        return [source.order() for source in self._sources.values()]
+    def data_order(self) -> dict[str, Any]:
+        """Return the entries on the order of the data. Another order makes a resume inexact, but no other run."""
+        return {
+            "orders": [each.order for each in self._data.values()],
+            "shuffle seeds": [seeds for each in self._data.values() for seeds in each.shuffle_seeds],
+        }
 
     @functools.cached_property
-    def shuffle_seeds(self) -> list[list[int]]:
-        surveys = [source.info for source in self._sources.values() if isinstance(source, DatasetSource)]
-        return [list(datasets.seeds(shuffle)) for info in surveys for shuffle in info.shuffles]
+    def _data(self) -> dict[str, SourceIdentity]:
+        return {name: source.identity() for name, source in self._run.sources.items()}
 
     def _check_lineage(self, found: Archive, saved: dict[str, Any]) -> None:
         if saved.get("follows") and self._series.follows and saved["follows"] != self._series.follows:
@@ -157,27 +153,16 @@ class Identity:
 
     @functools.cached_property
     def _pipelines(self) -> dict[str, str]:
-        pipelines = {name: source for name, source in self._sources.items() if isinstance(source, DatasetSource)}
-        return {f"{name} pipeline": data_contents.pipeline(source.info) for name, source in pipelines.items()}
+        return {f"{name} pipeline": each.computation for name, each in self._data.items() if each.computation}
 
     def _computations(self) -> dict[str, str]:
-        return {name: digest for runner in self._run.active for name, digest in self._first_computation(runner)}
-
-    def _first_computation(self, runner: Runner) -> list[tuple[str, str]]:
-        for trace in runner.traces:
-            if trace not in self._digests:
-                self._digests[trace] = computation.digest(trace.function.graph)
-            layout = " ".join(map(str, trace.layout.leaves))
-            how, rewrites = f"forced={runner.planner.jit.forced}", runner.step.rewrites
-            if rewrites.names:
-                how += f", rewrites={' '.join(rewrites.names)}, compiled={rewrites.compiles}"
-            return [(f"`{runner.step.name}` on {layout}, {how}", self._digests[trace])]
-        return []
+        return {name: digest for runner in self._run.active for name, digest in runner.fingerprint().items()}
 
     def _libraries(self) -> str:
         """Name all that has a say in a graph, beside the user. Graphs are compared only where these agree."""
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync, self._run.runner.step.batch_rules.sharing
-        return f"{__version__} {tf.__version__} {editions.of(self._run.model).keras.__version__} {has_gpu()} {replicas}"
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync, self._run.runner.batch_rules.sharing
+        versions = f"{__version__} {tf.__version__} {editions.of(self._run.model).keras.__version__}"
+        return f"{versions} {self._run.runner.device.is_gpu} {replicas}"
 
 
 def refuse_if(found: Archive, fault: str | None) -> None:
@@ -190,7 +175,7 @@ def refuse_if(found: Archive, fault: str | None) -> None:
 
 
 def initial_values(optimizers: Sequence[keras.Optimizer], step_values: Mapping[str, Any]) -> dict[str, Any]:
-    """Callbacks change rates and the numbers that a step reads, so they tell runs apart only before the first step."""
+    """Return the learning rates and the numbers that a step reads; nothing after a step, as callbacks change them."""
     if not optimizers or any(view(optimizer.iterations) for optimizer in optimizers):
         return {}
     rates = [editions.optimizer(optimizer).learning_rate() for optimizer in optimizers]

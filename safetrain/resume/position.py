@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from safetrain.data.feed import Feed, Place
+from safetrain.data.feed import DataPosition, Feed
 
 
 class Position(NamedTuple):
@@ -18,7 +18,7 @@ class Position(NamedTuple):
     """Whether a callback has set `stop_training`."""
     logs: Mapping[str, Any] = {}
     """The last step's, or between epochs the last epoch's."""
-    places: tuple[Place, ...] = ()
+    in_data: tuple[DataPosition, ...] = ()
     """Where the training data stands, and then the validation data."""
 
     @property
@@ -26,16 +26,16 @@ class Position(NamedTuple):
         return self.step is not None
 
     def is_finished(self, epochs: range) -> bool:
-        """An epoch that a callback has stopped is not finished until it is validated and its last hook has run."""
+        """Tell whether the fit is over. An epoch that a callback has stopped must first be validated and closed."""
         return not self.is_in_epoch and (self.stopped or self.epoch >= epochs.stop)
 
     def after(self, steps: int, logs: Mapping[str, Any], feeds: Sequence[Feed], *, stopped: bool) -> "Position":
         """Return the position some steps further on in this epoch."""
-        places = tuple([feed.place for feed in feeds])
-        return Position(self.epoch, (self.step or 0) + steps, self.steps + steps, stopped, logs, places)
+        in_data = tuple([feed.position for feed in feeds])
+        return Position(self.epoch, (self.step or 0) + steps, self.steps + steps, stopped, logs, in_data)
 
     def next_epoch(self, logs: Mapping[str, Any], feeds: Sequence[Feed], *, stopped: bool) -> "Position":
-        return Position(self.epoch + 1, None, self.steps, stopped, logs, tuple(feed.place for feed in feeds))
+        return Position(self.epoch + 1, None, self.steps, stopped, logs, tuple(feed.position for feed in feeds))
 
     def to_stored(self) -> dict[str, Any]:
         """Return the form that checkpoints hold. Its keys never change."""
@@ -45,13 +45,13 @@ class Position(NamedTuple):
             "steps": self.steps,
             "stopped": self.stopped,
             "logs": self.logs,
-            "feeds": [{"lap": place.lap, "index": place.batch, "counted": place.counted} for place in self.places],
+            "feeds": [{"lap": at.data_pass, "index": at.batch, "counted": at.counted} for at in self.in_data],
         }
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Position":
-        places = tuple(Place(feed["lap"], feed["index"], feed["counted"]) for feed in stored["feeds"])
-        return cls(stored["epoch"], stored["step"], stored["steps"], stored["stopped"], stored["logs"], places)
+        in_data = tuple(DataPosition(feed["lap"], feed["index"], feed["counted"]) for feed in stored["feeds"])
+        return cls(stored["epoch"], stored["step"], stored["steps"], stored["stopped"], stored["logs"], in_data)
 
     def __str__(self) -> str:
         return f"at step {self.step:,} of epoch {self.epoch + 1}" if self.is_in_epoch else f"after epoch {self.epoch}"

@@ -15,16 +15,15 @@ import tensorflow as tf
 from safetrain import packages
 from safetrain._private import models
 from safetrain._private.editions import kinds
-from safetrain.data.datasets import DatasetSource
-from safetrain.data.digests import checksum
-from safetrain.data.py_datasets import PyDatasetSource
+from safetrain.fingerprints.values import checksum
+from safetrain.introspection.generators import get_state
+from safetrain.introspection.reach import Reach
+from safetrain.introspection.walk import GENERATORS, VARIABLES, Slot, spelled
 from safetrain.resume import steering
-from safetrain.resume.changes import Changes, Found, Stored, spelled
-from safetrain.resume.reach import VARIABLES, Reach, Slot
+from safetrain.resume.changes import Changes, Found, Stored
 from safetrain.resume.run import Run
-from safetrain.state.closures import GENERATORS
-from safetrain.state.tracked import Tracked, get_state, has_state
-from safetrain.state.variables import nbytes, raw, variables_of
+from safetrain.state.tracked import Tracked, has_state
+from safetrain.variables import nbytes, raw, variables_of
 
 STEP, GLOBAL_GENERATORS = "the step", "the global generators"
 # Beside room for copies of the weights. More may well be a leak, which a restart must not bring back.
@@ -41,11 +40,11 @@ class PythonState:
         self._onlookers: set[str] = set()
         self._roots: dict[str, Changes] = {}
         self._callbacks = list(filter(runs_users_code, run.callbacks.callbacks))
-        self._data = run.sources
+        self._data = {name: source.outside_state() for name, source in run.sources.items()}
         # Workers that were seeded apart mustn't all get the chief's generators.
         self._seeded_alike = run.workers.count == 1 or len(set(run.workers.exchange(_checksum_of_generators()))) == 1
-        has_python = any(isinstance(source, PyDatasetSource) for source in self._data.values())
-        if self._callbacks or has_python or run.runner.step.eager_reason():
+        has_python = any(each.python is not None for each in self._data.values())
+        if self._callbacks or has_python or run.runner.is_eager:
             self._note_tracked(run.runners.tracked())
             self._add_roots()
 
@@ -61,7 +60,7 @@ class PythonState:
             )
             if name not in self._onlookers:
                 lost += [spelled(name.split(" #")[0], path) for path in found.lost[:1]]
-            if found.stored and not (name not in (STEP, *self._data) and _would_be_torn(found)):
+            if found.stored and not (name not in (STEP, *self._data) and _needs_an_unsaved_object(found)):
                 stored[name] = found.stored
         return stored, lost
 
@@ -86,7 +85,7 @@ class PythonState:
         yield
         if before is not None:
             self._note_tracked(self._run.runners.tracked())
-            self._roots[STEP].overlook_since(before)
+            self._roots[STEP].ignore_changes_since(before)
 
     def datasets_of_callbacks(self) -> list[tf.data.Dataset]:
         slots = (slot for callback in self._callbacks for slot in self._reach(callback, into_code=True).slots.values())
@@ -95,12 +94,13 @@ class PythonState:
     def _add_roots(self) -> None:
         run = self._run
         self._roots[STEP] = Changes(functools.partial(self._reach, run.runners.roots, into_code=True, into_layers=True))
-        for name, source in self._data.items():
-            if isinstance(source, PyDatasetSource):
-                walk = functools.partial(self._reach, source.given, into_code=True)
-                self._roots[name] = Changes(walk, _is_own_or_draws)
-            elif isinstance(source, DatasetSource):  # the pipeline's bookmarks hold those that it writes itself
-                only_read = [each for each in source.info.variables if id(each) not in self._tracked]
+        for name, data in self._data.items():
+            if data.python is not None:
+                self._roots[name] = Changes(
+                    functools.partial(self._reach, data.python, into_code=True), _is_own_or_draws
+                )
+            elif data.read:  # the source's own state holds the variables that it writes
+                only_read = [each for each in data.read if id(each) not in self._tracked]
                 self._roots[name] = Changes(functools.partial(self._reach, only_read, into_code=False))
         if self._seeded_alike:
             self._roots[GLOBAL_GENERATORS] = Changes(functools.partial(self._reach, _generators(), into_code=False))
@@ -108,9 +108,7 @@ class PythonState:
 
     def _add_callbacks(self) -> None:
         readers = [self._reach(self._run.runners.roots, into_code=True, into_layers=True)]
-        readers += [
-            self._reach(each.given, into_code=True) for each in self._data.values() if isinstance(each, PyDatasetSource)
-        ]
+        readers += [self._reach(each.python, into_code=True) for each in self._data.values() if each.python is not None]
         read = {key for reach in readers for slot in reach.slots.values() for key in _keys_of_settings(slot)}
         counts: collections.Counter[str] = collections.Counter()
         for callback in self._callbacks:
@@ -129,12 +127,10 @@ class PythonState:
     def _note_tracked(self, tracked: Tracked) -> None:
         tops = [*tracked.layers.values(), self._run.model]
         layers = [layer for top in tops for layer in models.all_layers(top)]
-        metrics = [metric for runner in self._run.active for metric in runner.step.metrics()]
+        metrics = [metric for runner in self._run.active for metric in runner.metrics()]
         owners = [*tracked.optimizers.values(), *tracked.metrics.values(), *metrics]
         owners += [inner for each in owners if (inner := getattr(each, "inner_optimizer", None))]
-        pipelines = [
-            each for source in self._data.values() if isinstance(source, DatasetSource) for each in source.info.written
-        ]
+        pipelines = [each for data in self._data.values() for each in data.written]
         variables = [
             *tracked.all_weights,
             *tracked.captured,
@@ -145,18 +141,18 @@ class PythonState:
 
 
 def runs_users_code(callback: Any) -> bool:
-    """Keras's other callbacks have their state listed in `callback_state`."""
+    """Tell whether a callback is the user's, or calls the user's functions. `callback_state` covers Keras's others."""
     takes_functions = isinstance(callback, kinds.callback("LambdaCallback", "LearningRateScheduler"))
     return takes_functions or type(callback).__module__.partition(".")[0] not in (*packages.KERAS, "safetrain")
 
 
 def _is_own_or_draws(slot: Slot) -> bool:
-    """A list in a data set's closure is more often a log of the program's than a part of the data."""
+    """Tell whether a slot is a part of a data set. A list in its closure is more often a log of the program's."""
     return not slot.is_outer or isinstance(slot.value, (*GENERATORS, *VARIABLES, Iterator))
 
 
-def _would_be_torn(found: Found) -> bool:
-    """A callback that opens its file on step 0 would crash with its count of steps restored, and no file."""
+def _needs_an_unsaved_object(found: Found) -> bool:
+    """Tell whether restored values would refer to an object that isn't saved, such as a file that step 0 opens."""
     return any(not isinstance(value, _MERE_VALUES) for value in found.made_late)
 
 

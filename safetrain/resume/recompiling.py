@@ -7,8 +7,8 @@ from safetrain import packages
 from safetrain._private import editions, models
 from safetrain._private.editions import kinds
 from safetrain.data import nests
+from safetrain.introspection.reach import Reach
 from safetrain.resume.python_state import runs_users_code
-from safetrain.resume.reach import Reach
 from safetrain.resume.run import Run
 from safetrain.state.archive import check_storable
 
@@ -17,7 +17,7 @@ class Recompiling:
     """The `trainable` flags and the arguments of `compile`, as they were after `on_train_begin`."""
 
     def __init__(self, run: Run) -> None:
-        self._model = run.runner.step.model
+        self._model = run.runner.model
         self._edition = editions.of(self._model)
         self._callbacks = list(filter(runs_users_code, run.callbacks.callbacks))
         self._run = run

@@ -5,8 +5,8 @@ from typing import Any
 
 from keras.callbacks import CallbackList
 
-from safetrain.data.chunks import Source
 from safetrain.data.feed import Feed
+from safetrain.data.source import Source
 from safetrain.distribute.workers import Workers
 from safetrain.state.archive import Archive
 from safetrain.state.tracked import Tracked
@@ -46,11 +46,11 @@ class Run:
 
     @property
     def workers(self) -> Workers:
-        return self.runner.step.workers
+        return self.runner.workers
 
     def tracked_as_in(self, checkpoint: Archive) -> Tracked:
         """Return the state to load. An eager fit's emergency checkpoint of format 1 lacks Keras's global seed."""
         tracked = self.runners.tracked(for_checkpoint=True)
-        if self.runner.eager_reason and not checkpoint.variables["captured"]:
+        if self.runner.is_eager and not checkpoint.variables["captured"]:
             tracked.captured = []
         return tracked

@@ -17,17 +17,16 @@ import tensorflow as tf
 from safetrain import packages
 from safetrain._private import models
 from safetrain._private.editions import kinds
-from safetrain.data.digests import checksum, rounded_digest
+from safetrain.fingerprints.values import checksum, rounded_digest
+from safetrain.introspection.authorship import is_users
+from safetrain.introspection.keras_settings import of_constructor
+from safetrain.introspection.reach import Reach
 from safetrain.resume import steering
 from safetrain.resume.python_state import runs_users_code
-from safetrain.resume.reach import Reach
 from safetrain.resume.run import Run
-from safetrain.state.authorship import Authorship
 
 Entries = Iterator[tuple[str, str]]
 
-# Names and seeds are generated, flags may change in mid-run, and the rest is found by another way.
-_NO_SETTINGS = {"self", "name", "seed", "trainable", "layers", "inputs", "outputs", "verbose", "dtype"}
 _MOST_DEPTH, _MOST_ITEMS = 12, 16
 _CONFIGURED = (
     kinds.Loss,
@@ -38,7 +37,6 @@ _CONFIGURED = (
     kinds.Constraint,
     kinds.Schedule,
 )
-_is_users = Authorship(()).is_users
 
 
 def describe(run: Run) -> dict[str, str]:
@@ -46,7 +44,7 @@ def describe(run: Run) -> dict[str, str]:
     entries: dict[str, str] = {}
     for number, top in enumerate(tracked.layers.values(), 1):
         entries.update(_of_layer("model" if number == 1 else f"model {number}", top, seen))
-    for name in ("loss", "loss_weights") if run.runner.step.model is not None else ():
+    for name in ("loss", "loss_weights") if run.runner.model is not None else ():
         entries.update(_of_value(name, models.compile_arguments(run.model).get(name), 0))
     for number, optimizer in enumerate(tracked.optimizers.values(), 1):
         entries.update(_of_value("optimizer" if number == 1 else f"optimizer {number}", optimizer, 0))
@@ -56,16 +54,9 @@ def describe(run: Run) -> dict[str, str]:
     return entries
 
 
-def of_constructor(value: Any) -> dict[str, Any]:
-    """Return the attributes that are named after the constructor's arguments."""
-    own = getattr(value, "__dict__", {})
-    names = [name for name in _parameters(value.__class__) if name not in _NO_SETTINGS]
-    return {name: own[key] for name in names for key in (f"_{name}", name) if key in own}
-
-
 def _is_a_schedule(callback: Any) -> bool:
-    is_users = runs_users_code(callback) and not isinstance(callback, kinds.callback("LambdaCallback"))
-    return is_users and steering.sets_the_rate(callback, Reach(callback, (), into_code=False))
+    is_own = runs_users_code(callback) and not isinstance(callback, kinds.callback("LambdaCallback"))
+    return is_own and steering.sets_the_rate(callback, Reach(callback, (), into_code=False))
 
 
 def _of_layer(name: str, layer: keras.Layer, seen: set[int]) -> Entries:
@@ -89,7 +80,7 @@ def _of_layer(name: str, layer: keras.Layer, seen: set[int]) -> Entries:
 
 def _of_attributes(name: str, value: Any, depth: int) -> Entries:
     settings = {**of_constructor(value), **(models.loss_settings(value) if isinstance(value, kinds.Loss) else {})}
-    if _is_users(type(value)) and not isinstance(value, kinds.Callback):  # which may hold a time
+    if is_users(type(value)) and not isinstance(value, kinds.Callback):  # which may hold a time
         settings |= {key: each for key, each in vars(value).items() if isinstance(each, float)}
     for key, each in settings.items():
         if not isinstance(each, (kinds.Layer, keras.KerasTensor)):
@@ -117,11 +108,11 @@ def _of_value(name: str, value: Any, depth: int) -> Entries:
         yield from _of_value(name, [value.func, *value.args, value.keywords], depth + 1)
     elif inspect.isroutine(value) or inspect.isclass(value):
         yield name, value.__name__
-        if inspect.isfunction(value) and _is_users(value):
+        if inspect.isfunction(value) and is_users(value):
             yield from _of_function(name, value)
     else:
         yield name, type(value).__name__
-        if isinstance(value, _CONFIGURED) or (_is_users(type(value)) and hasattr(value, "__dict__")):
+        if isinstance(value, _CONFIGURED) or (is_users(type(value)) and hasattr(value, "__dict__")):
             yield from _of_attributes(name, value, depth)
 
 
@@ -132,9 +123,3 @@ def _of_function(name: str, function: Any) -> Entries:
     for path, slot in Reach(function, (), into_code=True).slots.items():
         if len(path) == 1 and (type(slot.value) in (int, float) or path == ("__defaults__",)):
             yield from _of_value(f"{name}'s {str(path[0]).strip('_')}", slot.value, _MOST_DEPTH - 1)
-
-
-@functools.lru_cache(maxsize=512)
-def _parameters(kind: Any) -> tuple[str, ...]:
-    constructors = [vars(each)["__init__"] for each in kind.__mro__ if inspect.isfunction(vars(each).get("__init__"))]
-    return tuple({name: None for each in constructors for name in inspect.signature(each).parameters})

@@ -10,7 +10,7 @@ import numpy as np
 from safetrain import packages
 from safetrain._private import editions, models
 from safetrain.state.tracked import Tracked
-from safetrain.state.variables import own_name, raw, view
+from safetrain.variables import own_name, raw, view
 
 _SAMPLED = 1024
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from safetrain import packages
 from safetrain._private.editions import kinds
-from safetrain.resume.reach import Reach, instructions_in, names_in
+from safetrain.introspection.bytecode import instructions, names_in, with_inner_code
+from safetrain.introspection.reach import Reach
 
 _SETS_THE_RATE = {"learning_rate", "lr"}
 _STORES = {*_SETS_THE_RATE, "trainable", "stop_training"}
@@ -50,10 +51,12 @@ def _codes(callback: Any, reach: Reach) -> set[CodeType]:
 def _stored(code: CodeType) -> Iterator[Any]:
     """Yield the attributes, outer variables and constant keys that some code assigns to."""
     key = None
-    for instruction in instructions_in(code):
-        if instruction.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"):
-            yield instruction.argval
-        elif instruction.opname == "STORE_SUBSCR" and key is not None:
-            yield key
-        elif instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str):
-            key = instruction.argval
+    for each in with_inner_code(code):
+        for op in instructions(each):
+            is_outer = op.name == "STORE_LOCAL" and op.argument in (*each.co_freevars, *each.co_cellvars)
+            if is_outer or op.name in ("STORE_ATTR", "STORE_GLOBAL"):
+                yield op.argument
+            elif op.name == "STORE_SUBSCR" and key is not None:
+                yield key
+            elif op.name == "LOAD_CONST" and isinstance(op.argument, str):
+                key = op.argument

@@ -11,14 +11,15 @@ import tensorflow as tf
 from safetrain import arguments
 from safetrain._private import editions
 from safetrain.errors import CheckpointError
+from safetrain.introspection.generators import get_state, set_state
 from safetrain.memory import report_progress
 from safetrain.messages import warn
 from safetrain.state import contents
 from safetrain.state.archive import Archive, check_storable
 from safetrain.state.locks import DirectoryLock
 from safetrain.state.store import LOOP, Store, series_in, writable_directory
-from safetrain.state.tracked import Tracked, check_track, get_state, set_state
-from safetrain.state.variables import assign, describe, global_seed_state, name_of, raw, variables_of, view
+from safetrain.state.tracked import Tracked, check_track
+from safetrain.variables import assign, describe, global_seed_state, name_of, raw, variables_of, view
 
 
 def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: bool = False) -> Path:

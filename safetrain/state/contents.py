@@ -11,7 +11,7 @@ from safetrain._private.editions import kinds
 from safetrain.state.archive import Archive
 from safetrain.state.places import Places, by_name, by_order, given_name
 from safetrain.state.tracked import Tracked
-from safetrain.state.variables import describe, name_of, raw
+from safetrain.variables import describe, name_of, raw
 
 Address = tuple[str, int]
 """A variable's group in a checkpoint, and its position there."""

@@ -20,7 +20,7 @@ from safetrain.state.archive import MALFORMED, Archive
 from safetrain.state.contents import Address, Match, Misfit
 from safetrain.state.places import Places
 from safetrain.state.store import LOOP, files_at, newest_sound
-from safetrain.state.variables import assign, describe, raw
+from safetrain.variables import assign, describe, raw
 
 _RETRIES = 3
 _Slot = tuple[Any, dict[str, Any]]

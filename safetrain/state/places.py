@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from safetrain._private import editions
 from safetrain._private.editions import kinds
-from safetrain.state.variables import distinct, own_name, raw
+from safetrain.variables import distinct, own_name, raw
 
 _GENERATORS = (keras.random.SeedGenerator, tf.random.Generator)
 _VARIABLES = (keras.Variable, tf.Variable)

@@ -12,8 +12,9 @@ import numpy as np
 from safetrain._private import editions
 from safetrain._private.editions import OptimizerView, kinds
 from safetrain._private.editions.behaviour import SETTING
-from safetrain.state.tracked import Tracked, get_state, set_state
-from safetrain.state.variables import assign, describe, remember, variables_of, view
+from safetrain.introspection.generators import get_state, set_state
+from safetrain.state.tracked import Tracked
+from safetrain.variables import assign, describe, remember, variables_of, view
 
 SNAPSHOT_FORMAT = 1
 
@@ -99,7 +100,7 @@ class Snapshots:
             set_state(item, copy.deepcopy(saved))
 
     def note_traced(self, state: Tracked) -> None:
-        """Meet newly captured variables, before a step has changed them."""
+        """Note the first values of the variables that a new trace has captured, or give them a restored snapshot's."""
         self._first_values = {key: entry for key, entry in self._first_values.items() if entry[0]() is not None}
         for variable in state.captured:
             if id(variable) not in self._first_values:

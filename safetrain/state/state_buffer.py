@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from safetrain import arguments
 from safetrain._private import editions
-from safetrain.state.variables import raw
+from safetrain.variables import raw
 
 _unconverted = tf.autograph.experimental.do_not_convert
 _Base: Any = object

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from safetrain._private import editions
 from safetrain._private.editions import kinds
 from safetrain.data import nests
-from safetrain.state.closures import GENERATORS, OWNERS, ClosureScan
-from safetrain.state.variables import distinct, raw, variables_of
+from safetrain.introspection.owners import OWNERS, OwnerScan
+from safetrain.introspection.walk import GENERATORS
+from safetrain.variables import distinct, raw, variables_of
 
 
 def check_track(track: Any) -> dict[str, Any]:
@@ -59,9 +59,7 @@ class Tracked:
         `metrics` are those to keep, beside any in `track`; None keeps the models' own. `scratch` ones are left out.
         """
         state = cls(objects={name: item for name, item in track.items() if not isinstance(item, OWNERS)})
-        owners = ClosureScan(
-            {**roots, **{name: item for name, item in track.items() if isinstance(item, OWNERS)}}
-        ).owners
+        owners = OwnerScan({**roots, **{name: item for name, item in track.items() if isinstance(item, OWNERS)}}).owners
         for name, owner in list(owners.items()):
             if kinds.is_module(owner) or any(owner is item for item in track.values()):
                 owners.update(_held_by(name, owner, {id(known) for known in owners.values()}))
@@ -100,21 +98,6 @@ class Tracked:
         known = [position for position in positions or () if position is not None and position < len(weights)]
         if known and known == list(positions or ()) and not (view := editions.optimizer(optimizer)).is_built:
             view.build([weights[position] for position in known])
-
-
-def get_state(item: Any) -> Any:
-    if isinstance(item, np.random.Generator):
-        return item.bit_generator.state
-    return item.getstate() if item is random or isinstance(item, random.Random) else item.get_state()
-
-
-def set_state(item: Any, state: Any) -> None:
-    if isinstance(item, np.random.Generator):
-        item.bit_generator.state = state
-    elif item is random or isinstance(item, random.Random):
-        item.setstate(state)
-    else:
-        item.set_state(state)
 
 
 def _held_by(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:

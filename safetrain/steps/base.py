@@ -1,14 +1,14 @@
-"""What the loop needs of a step, whether a Keras model's or a function of the user's."""
+"""What a runner needs of a step, whether a Keras model's or a function of the user's."""
 
 import abc
 import contextlib
+import enum
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from safetrain import metal
 from safetrain._private import editions
 from safetrain._private.draws import Draws
 from safetrain._private.editions.behaviour import KerasBehaviour
@@ -17,40 +17,54 @@ from safetrain.data.layout import Layout
 from safetrain.data.rules import BatchRules
 from safetrain.distribute.replicas import Replicas
 from safetrain.distribute.workers import Workers
-from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.rewrites import catalogue, xla_clusters
 from safetrain.tracing.trace import Trace
-from safetrain.tracing.watching import Reads
 
 Logs = dict[str, Any]
 
 
+class Moment(enum.Enum):
+    """When a step is asked whether its traces are stale."""
+
+    CALL = "before a call of fit, evaluate or predict"
+    BATCH_CALL = "before a call on one batch"
+    EPOCH = "after an epoch's hooks"
+    STEP = "after a batch hook"
+
+    @property
+    def is_mid_run(self) -> bool:
+        return self in (Moment.EPOCH, Moment.STEP)
+
+    @property
+    def has_time(self) -> bool:
+        """Whether it comes rarely enough for a look at all of a huge array."""
+        return self in (Moment.CALL, Moment.EPOCH)
+
+
 class Step(abc.ABC):
-    """The code that runs on one batch, and all that the loop needs to know about it.
+    """The code that runs on one batch, and all that its runner needs to know about it.
 
     Args:
         replicas: The devices that share each batch, under a distribution strategy.
     """
 
-    is_function = False
-    traces_before_hooks = False
-    """Whether callbacks need what only a trace finds, such as the step's optimizer."""
-    follows_python_values = False
-    """Whether it is traced anew, unasked, when a Python value that it reads has changed."""
     last_change = ""
     """What last made the traces stale, as the end of a sentence."""
 
     def __init__(self, name: str, options: Options, replicas: Replicas | None) -> None:
         self.name, self.options, self.replicas = name, options, replicas
         self.workers = replicas.workers if replicas else Workers()
-        self._reads, self._draws = Reads(), Draws()
+        self.device, self._draws = Device.current(), Draws()
         self.rewrites = self._possible_rewrites(may_compile=options.resumable or xla_clusters.has_room())
 
     def __call__(self, batch: Any) -> Any:
         """Run the step on one batch, eagerly or in a trace."""
         if self.replicas is None:
-            with contextlib.nullcontext() if tf.executing_eagerly() else self.edition.tracing(self._draws):
+            if tf.executing_eagerly():
+                return self.body(batch)
+            with self.edition.tracing(self._draws, on_gpu=self.device.is_gpu):
                 return self.body(batch)
         if self.name == "predict_step":
             return self.replicas.outputs(self.body, batch)
@@ -59,7 +73,7 @@ class Step(abc.ABC):
     @property
     def batch_rules(self) -> BatchRules:
         sharing = self.replicas.sharing if self.replicas else None
-        return BatchRules(self.is_function, self.options.buckets, sharing, self.steps_per_execution, self.behaviour)
+        return BatchRules(self.model is None, self.options.buckets, sharing, self.steps_per_execution, self.behaviour)
 
     @property
     def model(self) -> Any:
@@ -84,8 +98,8 @@ class Step(abc.ABC):
         """Run the user's code on one device's rows."""
 
     @abc.abstractmethod
-    def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
-        """Return a value that changes whenever a kept trace would go stale. To be `thorough` may take a while."""
+    def version(self, moment: Moment) -> Any:
+        """Return a value that changes whenever a kept trace would go stale."""
 
     @abc.abstractmethod
     def metrics(self) -> Sequence[keras.Metric]:
@@ -110,19 +124,17 @@ class Step(abc.ABC):
         return editions.of(self.model).as_compiled(self.model)
 
     def restart_count(self) -> None:  # noqa: B027
-        """Called before the first hook of a `fit` or an `evaluate`."""
+        """Set the model's own count of a call's steps back to 0, if it has one."""
 
     def plain(self, logs: Any) -> Logs:
         """Return logs as callbacks get them."""
         return as_floats(logs, sort=self.behaviour.sorts_logs)
 
-    def begin_anew(self) -> None:  # noqa: B027
-        """Called when another trainer takes this step over."""
-
     def check_ready(self, method: str) -> None:  # noqa: B027
         """Raise ValueError if `method` can't use this step yet."""
 
     def leaf_names(self, layout: Layout) -> list[str]:
+        """Name a batch's tensors for an error message."""
         return nests.leaf_names(layout.tree, "data")
 
     def reset_metrics(self) -> None:
@@ -147,12 +159,18 @@ class Step(abc.ABC):
         self.rewrites = saved.within(self._possible_rewrites(may_compile=True))
 
     def _possible_rewrites(self, *, may_compile: bool) -> catalogue.Choice:
-        """They are made for one CPU: a GPU has cuDNN and XLA, and replicas combine their variables' updates."""
-        if not self.options.rewrite or self.replicas or has_gpu():
+        """Return the rewrites that the options and the device allow."""
+        # They are made for one CPU: a GPU has cuDNN and XLA, and replicas combine their variables' updates.
+        if not self.options.rewrite or self.replicas or self.device.is_gpu:
             return catalogue.Choice()
-        return catalogue.Choice(catalogue.NAMES, may_compile and self.options.jit is not False and not metal.active())
+        has_xla = self.options.jit is not False and not self.device.is_metal
+        return catalogue.Choice(catalogue.NAMES, may_compile and has_xla)
+
+    def _new_trace(self, layout: Layout, jit: Jit) -> Trace:
+        return Trace(self, layout, jit, self.device, resumable=self.options.resumable, rewrites=self.rewrites)
 
     def eager_reason(self) -> str | None:
+        """Return why the step isn't traced, if it isn't."""
         if self.options.run_eagerly:
             return "run_eagerly=True"
         return "tf.config.run_functions_eagerly is on" if tf.config.functions_run_eagerly() else None
@@ -163,7 +181,7 @@ class Step(abc.ABC):
             return Jit.OFF, "jit=False"
         if self.replicas:
             return Jit.OFF, f"XLA can't compile a step of {type(self.replicas.strategy).__name__}"
-        if metal.active():
+        if self.device.is_metal:
             return Jit.OFF, "Metal has no XLA"
         return (Jit.ON, "jit=True") if self.options.jit is True else (Jit.AUTO, "")
 

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safetrain import metal
 from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.batches import as_tensor, own_copy
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout, LeafSpec, StaticLeaf
 from safetrain.errors import RetraceError
-from safetrain.state.closures import ClosureScan
-from safetrain.state.reads.lookups import PLAIN
+from safetrain.introspection.lookups import PLAIN
+from safetrain.introspection.owners import OwnerScan
+from safetrain.introspection.watcher import Watcher
 from safetrain.steps.numbers import Numbers, repeats_a_list
 from safetrain.tracing.cache import TraceCache
+from safetrain.tracing.devices import Device
 from safetrain.tracing.freezing import trace_twice
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.planner import Planner
@@ -27,7 +28,6 @@ from safetrain.tracing.program_cache import ProgramCache
 from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace
-from safetrain.tracing.watching import Reads
 
 _TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 _WAY_OUT = "remove `safetrain.step`, so that it runs eagerly"
@@ -60,21 +60,15 @@ class _Identity:
         return f"<{type(self.value).__name__} at {id(self.value):#x}>"
 
 
-class _Surroundings:
-    """One state of the Python values that the body reads. It travels as a last, hidden argument."""
+class _OutsideValues:
+    """One state of the Python values that the body reads from outside. It travels as a last, hidden argument."""
 
-    def __init__(self, objects: tuple[Any, ...], scan: ClosureScan) -> None:
-        self.objects, self.scan, self.reads = objects, scan, Reads()
+    def __init__(self, objects: tuple[Any, ...]) -> None:
+        self.objects, self.watcher = objects, Watcher()
 
-    def changed(self) -> bool:
-        return self.scan.changed() or self.reads.change(thorough=False) is not None
-
-    def hold_again(self, objects: tuple[Any, ...], scan: ClosureScan) -> bool:
-        return self.objects == objects and self.scan == scan and self.reads.change(thorough=True) is None
-
-    def describe_change(self, earlier: "_Surroundings") -> str:
-        watch = earlier.reads.change(thorough=True) if self.scan == earlier.scan else None
-        return watch.describe() if watch else self.scan.describe_change(earlier.scan)
+    def describe_change(self, earlier: "_OutsideValues") -> str:
+        watch = earlier.watcher.change(thorough=True)
+        return watch.describe() if watch else "a value that it reads from outside keeps changing"
 
 
 class Dispatcher:
@@ -86,12 +80,12 @@ class Dispatcher:
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings
         self.traces = TraceCache(name, settings.max_traces, Signatures(batch_sizes=2))
-        self._jit = jit = Jit.ON if settings.jit and not metal.active() else Jit.OFF
+        self._jit = jit = Jit.ON if settings.jit and not Device.current().is_metal else Jit.OFF
         planner = Planner(name, Options(settings.jit, False, settings.max_traces, None), lambda: (jit, ""))
         self._programs = ProgramCache(planner.admit)
         self._numbers = Numbers()
-        self._surroundings: dict[_Surroundings, None] = {}
-        self._latest: dict[tuple[Any, ...], _Surroundings] = {}
+        self._known: dict[_OutsideValues, None] = {}
+        self._latest: dict[tuple[Any, ...], _OutsideValues] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dispatcher, (self._name, self._settings)  # a copy of the owner starts without traces
@@ -166,21 +160,22 @@ class Dispatcher:
             own = "self" if inspect.ismethod(function) else self._name
             return {own: function, **{name: _unwrapped(leaf.value) for name, leaf in objects.items()}}
 
-        surroundings = self._latest.get(key := tuple(objects.values()))
-        if surroundings is None or surroundings.changed():
-            present = _scan(function, roots())
-            surroundings = next(
-                (known for known in self._surroundings if known.hold_again(key, present)), _Surroundings(key, present)
-            )
-            surroundings.scan = present
-        layout = Layout(tree, (*described, StaticLeaf(_Surroundings, surroundings)))
+        outside = self._outside_values(tuple(objects.values()))
+        layout = Layout(tree, (*described, StaticLeaf(_OutsideValues, outside)))
         trace = self.traces.get(
             self._declared(layout, leaves),
             lambda signature: self._trace(function, signature, roots(), counts),
             _leaf_names,
         )
-        self._latest[key], self._surroundings[surroundings] = surroundings, None
+        self._latest[outside.objects], self._known[outside] = outside, None
         return trace, Chunk(layout, [value for value in values if isinstance(value, _TENSORS)])
+
+    def _outside_values(self, objects: tuple[Any, ...]) -> _OutsideValues:
+        """Return the present state for a call with these objects among its arguments: an earlier one, or a new one."""
+        if (latest := self._latest.get(objects)) and not latest.watcher.change(thorough=False):
+            return latest
+        alike = (each for each in self._known if each.objects == objects)
+        return next((each for each in alike if not each.watcher.change(thorough=True)), _OutsideValues(objects))
 
     def _declared(self, layout: Layout, leaves: dict[Any, Any]) -> Layout:
         """Open the axes that `signature` leaves open."""
@@ -195,26 +190,26 @@ class Dispatcher:
 
     def _trace(self, function: Callable[..., Any], signature: Layout, roots: dict[str, Any], counts: bool) -> Trace:
         hidden: Any = signature.leaves[-1]
-        reads, scan = hidden.value.reads, functools.partial(_scan, function, roots)
+        watcher, scan = hidden.value.watcher, functools.partial(OwnerScan, roots)
 
         def body(arguments: dict[Any, Any]) -> Any:
             del arguments[None]
             bound = inspect.BoundArguments(self._settings.signature, nests.map_leaves(_unwrapped, arguments))
-            with reads.listening():
+            with watcher.listening():
                 return graphs.with_autograph(function)(*bound.args, **bound.kwargs)
 
         def make() -> Trace:
             def inlining(functions: Sequence[Any]) -> Trace:
-                with shadowed(scanned, self._jit, distributed=tf.distribute.has_strategy(), also=functions):
-                    return Trace(body, signature, self._jit, differentiable=True)
+                with shadowed(scanned.owners, functions, self._jit, distributed=tf.distribute.has_strategy()):
+                    return Trace(body, signature, self._jit, Device.current(), differentiable=True)
 
-            return reads.trace(roots, scanned := scan(), inlining)
+            scanned = scan()
+            return watcher.trace(roots, scanned.traced, inlining)
 
         trace = trace_twice(self._name, _WAY_OUT, make, scan)
         if counts and repeats_a_list(trace.function.graph):
             raise TypeError("A list can only be repeated by a Python int.")
-        hidden.value.scan = scan()  # the first trace may have built things
-        reads.keep(hidden.value.scan)
+        watcher.keep()
         return trace
 
     def _run(self, trace: Trace, chunk: Chunk) -> Sequence[Any]:
@@ -222,10 +217,6 @@ class Dispatcher:
         program = self._programs.get(trace, chunk, xla=self._jit is Jit.ON and not graphs.is_taping())
         outputs = program(chunk) if program else None
         return outputs if isinstance(outputs, list) else trace(chunk.tensors)
-
-
-def _scan(function: Callable[..., Any], roots: dict[str, Any]) -> ClosureScan:
-    return ClosureScan(roots, ignore=function.__self__ if inspect.ismethod(function) else None)
 
 
 def _leaf_names(layout: Layout) -> list[str]:

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.data import nests
-from safetrain.state.variables import raw, variables_of
 from safetrain.steps.base import Logs
+from safetrain.variables import raw, variables_of
 
 
 class FunctionLogs:

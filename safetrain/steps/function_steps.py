@@ -13,23 +13,21 @@ from safetrain._private.editions import kinds
 from safetrain.data import nests
 from safetrain.data.layout import Layout
 from safetrain.distribute.replicas import Replicas
-from safetrain.state.closures import ClosureScan
-from safetrain.state.variables import raw, variables_of, view
-from safetrain.steps.base import Logs, Step
+from safetrain.introspection.owners import OwnerScan
+from safetrain.introspection.watcher import Watcher
+from safetrain.steps.base import Logs, Moment, Step
 from safetrain.steps.function_logs import FunctionLogs
 from safetrain.tracing.freezing import explained, trace_twice
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.trace import Trace
-from safetrain.tracing.watching import Reads
+from safetrain.variables import raw, variables_of, view
 
 _WAY_OUT = "pass run_eagerly=True to SafeTrainer, which is slower"
 
 
 class FunctionStep(Step):
     """The user's function of one batch. It is traced anew when a value that it reads from outside has changed."""
-
-    is_function = traces_before_hooks = follows_python_values = True
 
     def __init__(
         self,
@@ -50,12 +48,12 @@ class FunctionStep(Step):
         self._logs = FunctionLogs(name)
         self._accepted_counts: set[int] = set()
         self._optimizers: list[keras.Optimizer] = []
-        self._scan: ClosureScan | None = None
-        self._generation = 0
+        self._owners: list[Any] | None = None
+        self._watcher, self._generation = Watcher(), 0
         self._checked = False
 
     def parts(self) -> Sequence[Any]:
-        owners = (self._scan or self.scan()).owners.values()
+        owners = self._find_owners() if self._owners is None else self._owners
         ranks = kinds.Optimizer, kinds.Layer, kinds.Metric
         return [self._roots.get("model"), *(owner for kind in ranks for owner in owners if isinstance(owner, kind))]
 
@@ -70,7 +68,7 @@ class FunctionStep(Step):
         self._check_arguments(len(values))
         eager = tf.executing_eagerly()
         function = self.function if eager else graphs.with_autograph(self.function)
-        with self._reads.listening():
+        with self._watcher.listening():
             result = function(*values)
         scalars = self._logs.scalars(result)
         if not eager:
@@ -83,30 +81,28 @@ class FunctionStep(Step):
     def trace(self, layout: Layout, jit: Jit) -> Trace:
         def make() -> Trace:
             def inlining(functions: Sequence[Any]) -> Trace:
-                with shadowed(scan, jit, distributed=self.replicas is not None, also=functions):
-                    return Trace(self, layout, jit, resumable=self.options.resumable, rewrites=self.rewrites)
+                with shadowed(scan.owners, functions, jit, distributed=self.replicas is not None):
+                    return self._new_trace(layout, jit)
 
-            return self._reads.trace(self._roots, scan := self.scan(), inlining)
+            scan = self._scan()
+            return self._watcher.trace(self._roots, scan.traced, inlining)
 
         if self._checked:
             with explained(self.name, _WAY_OUT):
                 trace = make()
         else:
-            trace = trace_twice(self.name, _WAY_OUT, make, self.scan)
-        self._checked, self._scan = True, self.scan()
-        self._reads.keep(self._scan)
+            trace = trace_twice(self.name, _WAY_OUT, make, self._scan)
+        self._checked, self._owners = True, self._find_owners()
+        self._watcher.keep()
         self._draws.settle()
         return trace
 
-    def scan(self) -> ClosureScan:
-        return ClosureScan(self._roots)
-
-    def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
+    def version(self, moment: Moment) -> Any:
         self._draws.follow_global_seed()
-        watch = self._reads.change(thorough=thorough)
-        if watch or self._scan is None or self._scan.changed():
-            earlier, self._scan, self._reads, self._checked = self._scan, self.scan(), Reads(), False
-            self.last_change = watch.describe() if watch else self._scan.describe_change(earlier) if earlier else ""
+        watch = self._watcher.change(thorough=moment.has_time)
+        if watch or self._has_other_owners():
+            self._owners, self._watcher, self._checked = self._find_owners(), Watcher(), False
+            self.last_change = watch.describe() if watch else ""
             self._generation += 1
             self._find_parts(None)
         return self._generation
@@ -119,7 +115,7 @@ class FunctionStep(Step):
 
     def finalize(self) -> None:
         if built := [each for each in map(editions.optimizer, self._optimizers) if each.is_built]:
-            weights = [each for owner in self.scan().owners.values() for each in variables_of(owner)]
+            weights = [each for owner in self._find_owners() for each in variables_of(owner)]
             for optimizer in built:
                 optimizer.finalize(optimizer.optimized(weights))
 
@@ -150,7 +146,7 @@ class FunctionStep(Step):
         return inspect.signature(self.function)
 
     def _spread(self, batch: Any) -> tuple[Any, ...]:
-        """A named tuple is spread like any other, unless the function takes one argument."""
+        """Return the arguments for a batch that is no plain tuple. A named one is spread, if there are several."""
         is_spread = isinstance(batch, tuple) and len(self._signature.parameters) > 1
         return tuple(batch) if is_spread else (batch,)
 
@@ -168,10 +164,22 @@ class FunctionStep(Step):
             ) from None
         self._accepted_counts.add(count)
 
+    def _scan(self) -> OwnerScan:
+        return OwnerScan(self._roots)
+
+    def _find_owners(self) -> list[Any]:
+        return list(self._scan().owners.values())
+
+    def _has_other_owners(self) -> bool:
+        """Tell whether a step that runs eagerly, and so has no watches, now names other layers or optimizers."""
+        if self._owners is None:
+            return True
+        return bool(self.eager_reason()) and list(map(id, self._find_owners())) != list(map(id, self._owners))
+
     def _find_parts(self, captured: set[int] | None) -> None:
         """Find the step's own metrics and optimizers: those that its trace has captured, or else that it names."""
-        named = list(ClosureScan({self.name: self.function}).owners.values())
-        found = [*named, *self.scan().owners.values()]
+        named = list(OwnerScan({self.name: self.function}).owners.values())
+        found = [*named, *self._find_owners()]
         layers = [owner for owner in found if isinstance(owner, kinds.Layer)]
         found += [part for layer in layers for part in (*layer.metrics, getattr(layer, "optimizer", None))]
 

@@ -1,7 +1,5 @@
 """A Keras model's `train_step`, `test_step` or `predict_step` as a step."""
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,24 +11,20 @@ from safetrain._private.draws import Draws
 from safetrain._private.editions import kinds
 from safetrain.data.layout import Layout
 from safetrain.distribute.replicas import Replicas
+from safetrain.introspection import keras_settings
+from safetrain.introspection.owners import OwnerScan
 from safetrain.messages import warn
-from safetrain.state import keras_settings
-from safetrain.state.closures import ClosureScan
-from safetrain.steps.base import Logs, Step
-from safetrain.tracing.devices import has_gpu
+from safetrain.steps.base import Logs, Moment, Step
 from safetrain.tracing.inlining import traced_method
 from safetrain.tracing.options import Jit, Options
 from safetrain.tracing.shadowing import shadowed
 from safetrain.tracing.trace import Trace
-from safetrain.tracing.watching import Reads
 
 _PREPROCESSING = "keras.src.layers.preprocessing."
-_SET_BY_CALLS = {"history", "stop_training", "stop_evaluating", "stop_predicting"}
-_SET_BY_CALLS |= {"train_function", "test_function", "predict_function", "train_tf_function"}
 
 
 class KerasStep(Step):
-    """One of a compiled Keras model's own step methods."""
+    """One of a compiled Keras model's own step methods. As in Keras, a changed setting acts only after `compile()`."""
 
     def __init__(self, model: keras.Model, name: str, options: Options, replicas: Replicas | None) -> None:
         super().__init__(name, options, replicas)
@@ -40,8 +34,6 @@ class KerasStep(Step):
         self._function: Any = None
         self._layer_state: Any = None
         self._adapted: list[Any] = []
-        self._as_traced: tuple[ClosureScan, list[Any]] | None = None
-        self._is_in_doubt, self._generation = False, 0
 
     @property
     def model(self) -> keras.Model:
@@ -53,8 +45,7 @@ class KerasStep(Step):
     def body(self, batch: Any) -> Any:
         if self.name != "predict_step":
             self._require_targets(batch)
-        with self._reads.listening():
-            outputs = getattr(self._model, self.name)(batch)
+        outputs = getattr(self._model, self.name)(batch)
         if self._counter is not None:
             self._counter.assign_add(1, read_value=False)
         return outputs
@@ -64,26 +55,14 @@ class KerasStep(Step):
             self._counter.assign(0)
 
     def trace(self, layout: Layout, jit: Jit) -> Trace:
-        roots = {"model": self._model, "step": getattr(self._model, self.name)}
-        scan = ClosureScan(roots)
-        if not self.options.handed_on:
-            return self._make_trace(scan, layout, jit, ())
-        trace = self._reads.trace(roots, scan, functools.partial(self._make_trace, scan, layout, jit))
-        self._reads.keep(scan := ClosureScan(roots))
-        self._as_traced = self._as_traced or (scan, self._settings())
-        return trace
-
-    def begin_anew(self) -> None:
-        self._is_in_doubt = True
-
-    def _make_trace(self, scan: ClosureScan, layout: Layout, jit: Jit, inlined: Sequence[Any]) -> Trace:
+        scan = OwnerScan({"model": self._model, "step": getattr(self._model, self.name)})
         own = traced_method(self._model, self.name)
-        with shadowed(scan, jit, distributed=self.replicas is not None, own_function=own, also=inlined):
+        with shadowed(scan.owners, scan.traced, jit, distributed=self.replicas is not None, own_function=own):
             made = self.replicas and self.replicas.variables_made
-            trace = Trace(self, layout, jit, resumable=self.options.resumable, rewrites=self.rewrites)
+            trace = self._new_trace(layout, jit)
             # As tf.function does, leave out whatever ran only to build the model.
             if self.replicas and self.replicas.variables_made != made:
-                trace = Trace(self, layout, jit, resumable=self.options.resumable, rewrites=self.rewrites)
+                trace = self._new_trace(layout, jit)
             self._draws.settle()
             return trace
 
@@ -98,35 +77,20 @@ class KerasStep(Step):
         for optimizer in self.optimizers():
             editions.optimizer(optimizer).finalize(self._model.trainable_weights)
 
-    def version(self, *, mid_run: bool, thorough: bool = False) -> Any:
+    def version(self, moment: Moment) -> Any:
         model, function = self._model, self._keras_function()
         if function is not self._function:  # the random streams of Keras's own would last as long as its function
             self._draws = getattr(function, "__dict__", {}).setdefault("_safetrain_draws", Draws())
         self._draws.follow_global_seed()
         # Keras ignores what a callback does to a layer, unless it also asks for a new function.
-        if not mid_run or function is not self._function:
+        if not moment.is_mid_run or function is not self._function:
             layers = models.all_layers(model)
             trainable = [part.trainable for layer in layers for part in (layer, *models.own_weights(layer))]
             adapted = [value for layer in layers for value in keras_settings.adapted(layer).values()]
             self._layer_state = trainable, list(map(id, adapted))
             self._function, self._adapted = function, adapted  # holding them keeps their ids theirs
-        if self._is_in_doubt and self._has_changed():
-            self._as_traced, self._reads, self._generation = None, Reads(), self._generation + 1
-        self._is_in_doubt = False
         compiled = self._edition.compilation(model), getattr(model, "optimizer", None)
-        return function, compiled, self._layer_state, vars(model).get(self.name), self._generation
-
-    def _has_changed(self) -> bool:
-        """A new trainer would have traced anew, so it takes a trace over only if all that it read is unchanged."""
-        if self._as_traced is None:
-            return False
-        (scan, then), now = self._as_traced, self._settings()
-        is_same = len(now) == len(then) and all(map(operator.is_, now, then))
-        return not is_same or scan.changed() or self._reads.change(thorough=True) is not None
-
-    def _settings(self) -> list[Any]:
-        attributes = (vars(layer).items() for layer in models.all_layers(self._model))
-        return [value for items in attributes for name, value in items if name[0] != "_" and name not in _SET_BY_CALLS]
+        return function, compiled, self._layer_state, vars(model).get(self.name)
 
     def _keras_function(self) -> Any:
         """Return `model.train_function` or its kin. It is never called: a program replaces it to ask for a new trace.
@@ -186,7 +150,7 @@ class KerasStep(Step):
         if refusing:
             return Jit.OFF, f"the layer {refusing[0].name} doesn't support XLA"
         # With a GPU, Keras turns jit_compile on unless it was told not to.
-        if jit is Jit.AUTO and has_gpu():
+        if jit is Jit.AUTO and self.device.is_gpu:
             return Jit.OFF, "the model has jit_compile=False"
         return jit, reason
 

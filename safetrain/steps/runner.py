@@ -1,11 +1,13 @@
-"""Runs one step on chunks of batches, by the fastest plan that gives the same result."""
+"""The runner of one step: all that the loop and the checkpoints know of tracing, planning and TensorFlow."""
 
 import contextlib
+import dataclasses
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from safetrain import costs
@@ -13,322 +15,325 @@ from safetrain._private import graphs
 from safetrain.data import nests
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout
+from safetrain.data.rules import BatchRules
 from safetrain.errors import RetraceError
 from safetrain.memory import MemoryGuard
-from safetrain.state.variables import nbytes, remember
-from safetrain.steps.base import Step
+from safetrain.steps.base import Logs, Moment, Step
+from safetrain.steps.executor import Executor, Outputs
 from safetrain.steps.sizing import Sizer
 from safetrain.tracing.cache import TraceCache
-from safetrain.tracing.devices import has_gpu, moved
 from safetrain.tracing.options import Jit
 from safetrain.tracing.planner import Planner
 from safetrain.tracing.plans import Plan
-from safetrain.tracing.program_cache import ProgramCache
-from safetrain.tracing.programs import Program, Undone, can_fuse
+from safetrain.tracing.programs import can_fuse
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace, is_static
+from safetrain.variables import nbytes
+
+TraceScope = Callable[[bool], contextlib.AbstractContextManager[Any]]
+"""Returns the scope of one trace, given whether the step has no other."""
 
 # Between blocks the bar is drawn, memory is read and signals are answered.
 _BLOCK_SECONDS = 0.1
 # A run this long repays a trace of its own, even if earlier runs had other shapes.
 _STEPS_FOR_EXACT_SHAPES = 500
 _CHEAP_TO_COPY = 64 << 20
-_COMPILE_ERRORS = (
-    tf.errors.InvalidArgumentError,
-    tf.errors.UnimplementedError,
-    tf.errors.InternalError,
-    tf.errors.NotFoundError,
-)
-# On a GPU, XLA also fails for want of memory to tune its kernels, or of CUDA's own compiler.
-_XLA_ERRORS = (
-    *_COMPILE_ERRORS,
-    tf.errors.ResourceExhaustedError,
-    tf.errors.UnknownError,
-    tf.errors.FailedPreconditionError,
-)
-
-
-class _NeedsConstantsError(Exception):
-    """The sign that XLA can't compile a forced step as the body of a loop."""
 
 
 class Runner:
-    """What runs one step: it owns the step's traces, the programs built on them, and the choice between them.
+    """Runs one step on chunks of batches, by the fastest plan that gives the same result.
 
     Args:
         collect: Whether every step's outputs are wanted, as for predictions, and not only a block's last.
     """
 
     def __init__(self, step: Step, guard: MemoryGuard, *, collect: bool = False) -> None:
-        options = step.options
-        self.step, self._options, self._collect = step, options, collect
-        self.planner = Planner(step.name, options, step.jit)
-        self._programs = ProgramCache(self.planner.admit, collect=collect)
-        signatures = Signatures(max(2, options.max_traces // 2), bucketed=bool(options.buckets))
-        self.traces = TraceCache(step.name, options.max_traces, signatures)
+        self.model = step.model
+        """The Keras model whose own step this is; None for a step function."""
+        self.workers, self.device = step.workers, step.device
+        self._step, self._options, self._collect = step, step.options, collect
+        self._planner = Planner(step.name, step.options, step.jit)
+        signatures = Signatures(max(2, step.options.max_traces // 2), bucketed=bool(step.options.buckets))
+        self._traces = TraceCache(step.name, step.options.max_traces, signatures)
         this = weakref.proxy(self)  # so that a dropped trainer goes at once
-        self.sizer = Sizer(step, guard, lambda layout: this._make_trace(layout), lambda: this.planner.jit)
-        self.eager_reason: str | None = None
+        self._sizer = Sizer(step, guard, lambda layout: this._make_trace(layout), lambda: this._planner.jit)
+        self._executor = Executor(step, self._planner, lambda trace: this._fuses(trace), collect=collect)
+        self._eager_reason: str | None = None
         self._watcher: str | None = None
-        self._settings: Any = None
         self._version: Any = None
+        self._saved_plan: Plan | None = None
         self._capacity = self._pace = 1
         self._stale_after_hooks = 0
-        self._just_tripped = False
-        self._has_gpu = has_gpu()  # another device gets another runner
         self._layouts: Sequence[Layout] = ()
-        self._around_tracing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self._trace_scope: TraceScope = contextlib.nullcontext
+
+    # Before the steps
+
+    @property
+    def batch_rules(self) -> BatchRules:
+        return self._step.batch_rules
+
+    def as_compiled(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the scope of a call that trains."""
+        return self._step.as_compiled()
+
+    def begin_call(self) -> None:
+        """Start a `fit` or an `evaluate`, before its first hook."""
+        self._step.restart_count()
 
     def prepare(self, layouts: Sequence[Layout], steps: int | None) -> None:
         """Trace and plan a run of `steps` steps on such batches. No variable changes, though some may be made."""
-        self._drop_if_stale(mid_run=False, thorough=True)
-        self._pace, self._stale_after_hooks, self._layouts, self._watcher = 1, 0, layouts, None
-        if self.eager_reason:
+        self.refresh(Moment.CALL)
+        self._pace, self._layouts, self._watcher = 1, layouts, None
+        if self._eager_reason:
             return
         self._begin_run(layouts[0], is_long=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
         for layout in layouts:
-            self.traces.signatures.relax(layout)
-        traced = self.traces.count
-        main, *_ = traces = [self._trace(layout) for layout in layouts]
-        self.planner.decide(main, layouts[0], steps)
-        self.sizer.begin_run(layouts, traces)
-        if self.sizer.latest and self.planner.jit is Jit.AUTO:
-            self.planner.give_up("XLA isn't tried on a batch that is split")
+            self._traces.signatures.relax(layout)
+        with self._building_layers():
+            main, *_ = traces = [self._trace(layout) for layout in layouts]
+            self._planner.decide(main, layouts[0], steps)
+            self._sizer.begin_run(layouts, traces)
+        if self._sizer.latest and self._planner.jit is Jit.AUTO:
+            self._planner.choose_graph("XLA isn't tried on a batch that is split")
+        if self._saved_plan:
+            self._planner.pin(self._saved_plan)
         self._capacity = layouts[0].capacity if self._fuses(main) else 1
-        self._note_built_layers(traced)
 
-    def run_alone(self, chunk: Chunk) -> Any:
-        """Run one batch outside any plan, as the `*_on_batch` methods do."""
-        self._drop_if_stale(mid_run=False)
-        if self.eager_reason:
-            return self.run(chunk)
-        traced = self.traces.count
-        self._begin_run(chunk.layout, is_long=False)
-        trace = self._trace(chunk.layout)
-        self._note_built_layers(traced)
-        self.planner.forget_trips()
-        costs.count_steps(1)
-        (outputs, _), *_ = self._run_sized(trace, chunk, self.planner.jit.forced)
-        return outputs
+    def refresh(self, moment: Moment) -> None:
+        """Drop the traces if a value that they read has changed. The plan stays.
+
+        Raises:
+            RetraceError: If batch hooks have made a step function stale `max_traces` times in one pass.
+        """
+        if moment is Moment.STEP and self._eager_reason:
+            return
+        if (version := self._present_version(moment)) == self._version:
+            return
+        self._stale_after_hooks += moment is Moment.STEP
+        if moment is Moment.STEP and self.model is None and self._stale_after_hooks >= self._options.max_traces:
+            raise RetraceError(
+                f"`{self._step.name}` needs more than {self._options.max_traces} traces in one epoch, because "
+                f"{self._step.last_change}. Hold it in a tf.Variable, and have the callback assign to that."
+            )
+        self.close()
+        self._eager_reason = self._step.eager_reason()
+        self._sizer.require_a_graph(self._eager_reason)
+        self._version = version
+
+    # The steps
 
     def begin_pass(self, watcher: str | None) -> None:
         """Start on an epoch's blocks. `watcher` names the callback that has them cut short, for the plan to mention."""
-        self._watcher = watcher
-
-    def refresh(self) -> None:
-        """Drop the traces if a callback has made them stale. The plan stays."""
-        self._drop_if_stale(mid_run=True, thorough=True)
-        self._stale_after_hooks = 0
-
-    def trace_if_stale(self) -> None:
-        """The same, and trace now what the next step would, so that any new variables exist."""
-        self._drop_if_stale(mid_run=True, thorough=True)
-        if self._layouts and not self.eager_reason and not any(self.traces):
-            self._trace(self._layouts[0])
-
-    def trace_anew(self) -> None:
-        """Drop the traces, stale or not, and make the first again."""
-        self._version = None
-        self._drop_if_stale(mid_run=False)
-        self.trace_if_stale()
-
-    @contextlib.contextmanager
-    def tracing_within(self, scope: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-        """For the length of the block, make each trace inside `scope()`."""
-        before, self._around_tracing = self._around_tracing, scope
-        try:
-            yield
-        finally:
-            self._around_tracing = before
-
-    def refresh_after_hook(self) -> None:
-        """The same between steps, where a value that a batch hook keeps changing would mean a trace for each."""
-        if self.eager_reason or self.step.version(mid_run=True) == self._version:
-            return
-        self._stale_after_hooks += 1
-        if self.step.follows_python_values and self._stale_after_hooks >= self._options.max_traces:
-            raise RetraceError(
-                f"`{self.step.name}` needs more than {self._options.max_traces} traces in one epoch, because "
-                f"{self.step.last_change}. Hold it in a tf.Variable, and have the callback assign to that."
-            )
-        self._drop_if_stale(mid_run=True)
-
-    def plan(self) -> Plan | None:
-        if self.eager_reason:
-            return Plan("eager", self.eager_reason)
-        if not self.planner.decision.reason:
-            return None
-        watcher = self._watcher
-        most = min(self._capacity, self.step.steps_per_execution) if watcher else self._capacity
-        running = [each for whole in self.traces for each in self.sizer.running_for(whole)]
-        used = tuple(name for name in self.step.rewrites.names if any(name in each.rewrites for each in running))
-        decision, split = self.planner.decision, self.sizer.latest
-        if self.planner.keeps_tripping:
-            reason = "they keep meeting NaN or infinite values, which XLA treats differently"
-            return Plan("graph", reason, most, watcher, split, used)
-        return Plan("xla" if decision.xla else "graph", decision.reason, most, watcher, split, used)
+        self._watcher, self._stale_after_hooks = watcher, 0
+        if self._step.name != "train_step":  # so that a validation which is stopped and run again rounds alike
+            self._planner.forget_failures()
 
     @property
     def pace(self) -> int:
         """How many steps the next block should hold. The clock sets it, so it must never affect a result."""
-        return min(self._pace, self.planner.decision.countdown or self._pace)
+        return min(self._pace, self._planner.plan.countdown or self._pace)
 
-    def run(self, chunk: Chunk) -> Any:
-        """Run the chunk's steps, and return the last one's outputs."""
-        *_, (outputs, _) = self.outputs(chunk)
-        return outputs
+    def run(self, chunk: Chunk) -> Logs:
+        """Run the chunk's steps, and return the last one's logs. Among workers it is a collective."""
+        *_, (logs, _) = self.outputs(chunk)
+        return self.workers.total(self.plain(logs))
 
-    def outputs(self, chunk: Chunk) -> Iterator[tuple[Any, int | None]]:
-        """Run the chunk's steps. Yield outputs, each with the number of steps stacked in it, if they are."""
+    def outputs(self, chunk: Chunk) -> Outputs:
+        """Run the chunk's steps, and yield their outputs."""
         started = time.perf_counter()
         costs.count_steps(chunk.steps)
-        if self.eager_reason:
+        if self._eager_reason:
             tree, fill = chunk.layout.tree, chunk.layout.fill
             for index in range(chunk.start, chunk.stop):
-                yield self.step(nests.unflatten(tree, fill(chunk.batch(index)))), None
+                yield self._step(nests.unflatten(tree, fill(chunk.batch(index)))), None
         else:
             trace = self._trace(chunk.layout)
-            yield from self._run_sized(trace, chunk, self.planner.wants_xla(trace, chunk.layout))
-            self.planner.count(chunk.steps)
+            yield from self._run_sized(trace, chunk, self._planner.wants_xla(trace, chunk.layout))
+            self._planner.count_down(chunk.steps)
         # The pace rises at most 16-fold a block, since a GPU returns before its work is done and so looks fast.
         fitting = int(_BLOCK_SECONDS * chunk.steps / max(time.perf_counter() - started, 1e-9))
         self._pace = max(1, min(fitting, 16 * self._pace, STACK_BATCHES))
 
-    def can_undo_blocks(self) -> bool:
-        """Tell whether a bad loss would still show at a block's end, and a copy of the state for each is cheap."""
-        if self.eager_reason or not self.step.logs_a_running_loss or self.step.steps_per_execution > 1:
-            return False
-        return (
-            not self.step.replicas and any(self.traces) and sum(map(nbytes, self.written_variables())) <= _CHEAP_TO_COPY
-        )
+    def run_alone(self, chunk: Chunk) -> Any:
+        """Run one batch outside any plan, as the `*_on_batch` methods do. Return its logs, or its predictions."""
+        self.refresh(Moment.BATCH_CALL)
+        if self._eager_reason:
+            ((outputs, _),) = self.outputs(chunk)
+        else:
+            self._begin_run(chunk.layout, is_long=False)
+            with self._building_layers():
+                trace = self._trace(chunk.layout)
+            self._planner.forget_failures()
+            costs.count_steps(1)
+            ((outputs, _),) = self._run_sized(trace, chunk, self._planner.jit.forced)
+        if self._collect:
+            return outputs
+        logs = self.workers.total(self.plain(outputs))
+        return self.plain(self.final_logs(logs)) if self._step.replicas else logs
 
-    def written_variables(self) -> list[tf.Variable]:
-        return [variable for trace in self.traces for variable in trace.written_variables]
+    def finalize(self) -> None:
+        """End a fit: have each optimizer that averages the weights write its averages to them."""
+        self._step.finalize()
 
     def close(self) -> None:
-        self.traces.clear()
-        self.planner.forget()
-        self.sizer.forget()
-        self._version = self._settings = None
+        """Drop the traces and their programs. The next call makes new ones."""
+        self._traces.clear()
+        self._planner.forget()
+        self._sizer.forget()
+        self._version = None
 
-    def _drop_if_stale(self, *, mid_run: bool, thorough: bool = False) -> None:
+    # Logs
+
+    def reset_metrics(self) -> None:
+        self._step.reset_metrics()
+
+    def final_logs(self, latest: Logs) -> Logs:
+        """Return a pass's logs, given its last step's."""
+        return self._step.final_logs(latest)
+
+    def plain(self, logs: Any) -> Logs:
+        """Return logs as callbacks get them: flat, and as Python floats where they can be."""
+        return self._step.plain(logs)
+
+    def in_order(self, logs: Logs) -> Any:
+        """Return logs as `evaluate` does without `return_dict`."""
+        return self._step.in_order(logs)
+
+    # State
+
+    def metrics(self) -> Sequence[keras.Metric]:
+        return self._step.metrics()
+
+    def optimizers(self) -> Sequence[keras.Optimizer]:
+        return self._step.optimizers()
+
+    def variables(self, *, written: bool = False) -> list[tf.Variable]:
+        """Return the variables that the traces use, or only those that they may assign to."""
+        return [each for trace in self._traces for each in (trace.written_variables if written else trace.variables)]
+
+    def can_undo_blocks(self) -> bool:
+        """Tell whether a bad loss would still show at a block's end, and a copy of the state for each is cheap."""
+        step = self._step
+        if not any(self._traces) or not step.logs_a_running_loss or step.steps_per_execution > 1 or step.replicas:
+            return False
+        return sum(map(nbytes, self.variables(written=True))) <= _CHEAP_TO_COPY
+
+    # For reports and checkpoints
+
+    @property
+    def is_eager(self) -> bool:
+        return self._step.eager_reason() is not None
+
+    @property
+    def trace_count(self) -> int:
+        return self._traces.count
+
+    @property
+    def plan(self) -> Plan:
+        """How the step runs now. It has no reason until a run has been prepared."""
+        allowed, watcher = self._step.rewrites, self._watcher
+        if self._eager_reason:
+            return Plan("eager", self._eager_reason, allowed_rewrites=allowed)
+        running = [each for whole in self._traces for each in self._sizer.running_for(whole)]
+        most = 1 if any(each.compiles_only_alone for each in running) else self._capacity
+        return dataclasses.replace(
+            self._planner.plan,
+            steps_per_call=min(most, self._step.steps_per_execution) if watcher else most,
+            watcher=watcher,
+            split=self._sizer.latest,
+            rewrites=tuple(name for name in allowed.names if any(name in each.rewrites for each in running)),
+            allowed_rewrites=allowed,
+            rows_in_a_part=self._sizer.rows_in_a_part(),
+        )
+
+    @contextlib.contextmanager
+    def following(self, saved: Plan) -> Iterator[None]:
+        """Follow a checkpoint's plan for the length of a resumed fit. Enter this before anything is traced."""
+        self._step.pin_rewrites(saved.allowed_rewrites)
+        self._saved_plan = saved
+        try:
+            with self._sizer.pinned(saved.rows_in_a_part):
+                yield
+        finally:
+            self._saved_plan = None
+
+    def trace_now(self, *, anew: bool = False) -> None:
+        """Make the trace that the next step would, so that any new variables exist. With `anew`, drop the old ones."""
+        if anew:
+            self.close()
+        self.refresh(Moment.CALL if anew else Moment.EPOCH)
+        if self._layouts and not self._eager_reason and not any(self._traces):
+            self._trace(self._layouts[0])
+
+    @contextlib.contextmanager
+    def tracing_within(self, scope: TraceScope) -> Iterator[None]:
+        """For the length of the block, make each trace inside `scope`."""
+        before, self._trace_scope = self._trace_scope, scope
+        try:
+            yield
+        finally:
+            self._trace_scope = before
+
+    def fingerprint(self) -> dict[str, str]:
+        """Return a checksum of what the first trace computes, under a name that says how it was traced."""
+        for trace in self._traces:
+            layout = " ".join(map(str, trace.layout.leaves))
+            how, rewrites = f"forced={self._planner.jit.forced}", self._step.rewrites
+            if rewrites.names:
+                how += f", rewrites={' '.join(rewrites.names)}, compiled={rewrites.compiles}"
+            return {f"`{self._step.name}` on {layout}, {how}": trace.digest}
+        return {}
+
+    def why_inexact(self) -> str | None:
+        """Say why the step wouldn't give the same numbers in a resumed run, and the fix."""
+        ops = (op for trace in self._traces for op in graphs.all_ops(trace.graph))
+        if drawing := next(filter(graphs.draws_statefully, ops), None):
+            return (
+                f"its step draws with the stateful op {drawing.type}, whose state no checkpoint can hold. "
+                "Draw with keras.random or a tf.random.Generator"
+            )
+        return None
+
+    def _present_version(self, moment: Moment) -> Any:
         # Summaries go to the writer that was the default when the step was traced.
-        settings = self.step.eager_reason(), graphs.default_summary_writer(), self.step.rewrites
-        version = self.step.version(mid_run=mid_run, thorough=thorough)
-        if (settings, version) != (self._settings, self._version):
-            self.traces.clear()
-            self.planner.forget()
-            self.sizer.forget()
-            self.sizer.require_a_graph(settings[0])
-            self._settings, self._version, self.eager_reason = settings, version, settings[0]
+        step = self._step
+        return step.eager_reason(), graphs.default_summary_writer(), step.rewrites, step.version(moment)
+
+    @contextlib.contextmanager
+    def _building_layers(self) -> Iterator[None]:
+        """Around a call's first traces: the layers that they build don't make them stale."""
+        count = self._traces.count
+        yield
+        if self._traces.count != count:
+            self._version = self._present_version(Moment.BATCH_CALL)
 
     def _begin_run(self, layout: Layout, *, is_long: bool) -> None:
         """Choose whether this run gets traces for its exact shapes, or shares the open ones of earlier runs."""
         # A new shape is more often a mistake than a varying length, and only an exact trace lets Keras name it.
-        is_early = self.traces.count < self._options.max_traces // 2
-        self.traces.begin_run(afresh=is_long or (is_early and self.traces.signatures.has_new_inner_shape(layout)))
-
-    def _note_built_layers(self, earlier_count: int) -> None:
-        if self.traces.count != earlier_count:
-            self._version = self.step.version(mid_run=False)
+        is_early = self._traces.count < self._options.max_traces // 2
+        self._traces.begin_run(afresh=is_long or (is_early and self._traces.signatures.has_new_inner_shape(layout)))
 
     def _trace(self, layout: Layout) -> Trace:
-        return self.traces.get(layout, self._make_trace, self.step.leaf_names)
+        return self._traces.get(layout, self._make_trace, self._step.leaf_names)
 
     def _make_trace(self, layout: Layout) -> Trace:
-        with costs.part("tracing"), self._around_tracing():
-            return self.step.trace(layout, self.planner.jit)
+        with costs.part("tracing"), self._trace_scope(not any(self._traces)):
+            return self._step.trace(layout, self._planner.jit)
 
-    def _run_sized(self, whole: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
-        def steps(trace: Trace) -> Iterator[tuple[Any, int | None]]:
-            return self._run_traced(trace, chunk, xla and (trace is whole or self.planner.jit.forced))
+    def _run_sized(self, whole: Trace, chunk: Chunk, xla: bool) -> Outputs:
+        def steps(trace: Trace) -> Outputs:
+            return self._executor.run(trace, chunk, xla and (trace is whole or self._planner.jit.forced))
 
-        return self.sizer.run(whole, chunk.layout, steps)
-
-    def _run_traced(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[tuple[Any, int | None]]:
-        if chunk.stacked and not self._fuses(trace):
-            if self._has_gpu:
-                chunk.tensors[:] = map(moved, chunk.tensors)
-            for index in range(chunk.start, chunk.stop):
-                yield from self._run_traced(trace, Chunk(chunk.layout, chunk.batch(index)), xla)
-            return
-        rest: Chunk | None = chunk
-        while rest is not None:
-            try:
-                block, outputs = self._run_block(trace, rest, xla)
-            except _NeedsConstantsError:
-                trace.compiles_only_alone, self._capacity = True, 1
-                yield from self._run_traced(trace, rest, xla)
-                return
-            if xla:
-                self.planner.advance(block.steps)
-            yield trace.pack(outputs), block.steps if self._collect and block.stacked else None
-            _, rest = rest.split(block.steps)
-            xla = xla and self.planner.wants_xla(trace, chunk.layout)
+        self._saved_plan = None  # the plan moves on with the steps
+        return self._sizer.run(whole, chunk.layout, steps)
 
     def _fuses(self, trace: Trace) -> bool:
-        """A GPU would be handed a whole stack for each step, if hooks or changing shapes keep the blocks short."""
+        """Tell whether a trace is to run many steps in one call."""
         if not can_fuse(trace, self._collect):
             return False
-        if not self._has_gpu:
+        if not self.device.is_gpu:
             return True
-        varies = self._options.buckets or not all(is_static(each.layout) for each in self.traces)
+        # A GPU would be handed a whole stack for each step, if hooks or changing shapes keep the blocks short.
+        varies = self._options.buckets or not all(is_static(each.layout) for each in self._traces)
         return not (self._watcher or varies)
-
-    def _run_block(self, trace: Trace, chunk: Chunk, xla: bool) -> tuple[Chunk, list[Any]]:
-        """Run the chunk's first steps, all under XLA or all on the graph. Return those steps and their outputs."""
-        if xla and not self.planner.decision.fallback_steps and (done := self._try_xla(trace, chunk)):
-            return done
-        program = self._programs.get(trace, chunk, xla=False)
-        if program is None:
-            return chunk, trace(chunk.tensors)
-        fallback_steps = self.planner.decision.fallback_steps if xla else 0
-        block, _ = chunk.split(min(program.most_steps, fallback_steps or chunk.steps))
-        outputs = _call(program, block)
-        assert not isinstance(outputs, Undone)  # the graph has no guards
-        return block, outputs
-
-    def _try_xla(self, trace: Trace, chunk: Chunk) -> tuple[Chunk, list[Any]] | None:
-        """Run steps up to the first that trips the guards. If that is the chunk's first, run none and return None.
-
-        Which steps run under XLA thus follows from their values, wherever blocks end.
-        """
-        steps = 1 if self._just_tripped else chunk.steps  # a variable that stays NaN shows only when a block ends
-        while steps:
-            program = self._programs.get(trace, chunk, xla=True)
-            if program is None or not program.xla:
-                return None
-            block, _ = chunk.split(min(steps, program.most_steps))
-            outputs = _call(program, block) if program.has_run else self._first_call(trace, program, block)
-            if not isinstance(outputs, Undone):
-                self._just_tripped = False
-                return None if outputs is None else (block, outputs)
-            steps = outputs.retry
-        self._just_tripped = True
-        self.planner.trip()
-        return None
-
-    def _first_call(self, trace: Trace, program: Program, block: Chunk) -> list[Any] | Undone | None:
-        """Call a program that XLA has yet to compile. If that fails, the variables are as they were."""
-        if self.planner.jit.forced:
-            with contextlib.suppress(*_COMPILE_ERRORS if block.stacked else ()):
-                return _call(program, block)
-            raise _NeedsConstantsError
-        undo = remember(trace.written_variables)
-        try:
-            with contextlib.suppress(*_COMPILE_ERRORS):
-                return _call(program, block)
-            undo()
-            # Some gradients of loops compile only when traced for XLA, a form that is slower on the plain graph.
-            return _call(self._programs.compile_from(self.step.trace(trace.layout, Jit.ON), trace, block), block)
-        except _XLA_ERRORS as error:
-            undo()
-            self.planner.give_up(f"XLA couldn't compile the step ({type(error).__name__})")
-            return None
-
-
-def _call(program: Program, block: Chunk) -> list[Any] | Undone:
-    if program.has_run:
-        return program(block)
-    with costs.part("tracing"):  # the first call optimizes or compiles the graph
-        return program(block)

@@ -8,19 +8,18 @@ import tensorflow as tf
 from safetrain._private import editions, graphs
 from safetrain._private.editions import kinds
 from safetrain.distribute.replicas import Replicas, find_strategy
+from safetrain.introspection.owners import OwnerScan
 from safetrain.memory import MemoryGuard
-from safetrain.state.closures import ClosureScan
 from safetrain.state.tracked import Tracked, check_track
-from safetrain.state.variables import global_seed_state
 from safetrain.steps.base import Step
 from safetrain.steps.function_steps import FunctionStep
 from safetrain.steps.keras_steps import KerasStep
 from safetrain.steps.runner import Runner
-from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Options
-from safetrain.tracing.planner import Decision
 from safetrain.tracing.plans import Plan
 from safetrain.tracing.trace import collect_dropped_traces
+from safetrain.variables import global_seed_state
 
 _RETIRED = ("tensorflow.python.keras", "keras.engine", "keras.src.engine")
 
@@ -47,13 +46,15 @@ class Runners:
 
     @property
     def trace_count(self) -> int:
-        return self._train.traces.count if self._train else 0
+        return self._train.trace_count if self._train else 0
 
     @property
     def plan(self) -> Plan | None:
-        return self._train.plan() if self._train else None
+        """The training step's plan, once it has one."""
+        return plan if self._train and (plan := self._train.plan).reason else None
 
     def train(self, method: str) -> Runner:
+        """Return the runner that trains, or raise ValueError if `method` can't have one."""
         return self._ready(lambda: self._train, method, "a compiled model or a `train_step`")
 
     def test(self, method: str) -> Runner:
@@ -70,36 +71,34 @@ class Runners:
         """Return the model, if the trainer's `method` runs the model's own step rather than a function."""
         runner = self._train if method in ("fit", "train_on_batch") else self._test
         runner = self._predict if method.startswith("predict") else runner
-        return runner and runner.step.model
+        return runner and runner.model
 
     @property
     def roots(self) -> dict[str, Any]:
         """The model and the step functions, by name."""
         return self._roots
 
-    def read_by_step(self) -> ClosureScan:
+    def keras_parts(self) -> list[Any]:
+        """Return the layers, optimizers and metrics that the steps name."""
+        return [part for step in self._steps.values() for part in step.parts()]
+
+    def read_by_step(self) -> OwnerScan:
         """Return what a training function reads from outside; nothing, for a compiled model."""
-        step = self._train and self._train.step
-        return ClosureScan({"train_step": step.function} if isinstance(step, FunctionStep) else {})
+        step = self._steps.get(self._train)
+        return OwnerScan({"train_step": step.function} if isinstance(step, FunctionStep) else {})
 
     def tracked(self, *, for_checkpoint: bool = False) -> Tracked:
-        runners = [runner for runner in (self._train, self._test) if runner]
-        captured = [variable for runner in runners for trace in runner.traces for variable in trace.variables]
-        if (for_checkpoint or self._options.resumable) and self._train and self._train.step.eager_reason():
+        """Return all the state of the model, the steps and `track`, as it is now."""
+        captured = [variable for runner in (self._train, self._test) if runner for variable in runner.variables()]
+        if (for_checkpoint or self._options.resumable) and self._train and self._train.is_eager:
             captured = [global_seed_state()]  # no trace shows whether the step draws from it
         return Tracked.of(
             self._roots,
             self.track,
-            metrics=self._train.step.metrics() if self._train else [],
+            metrics=self._train.metrics() if self._train else [],
             captured=captured,
-            scratch=self._test.step.metrics() if self._test else [],
+            scratch=self._test.metrics() if self._test else [],
         )
-
-    def begin_anew(self) -> None:
-        """Look as a new trainer's would, with no plan and no count of traces, but keep the traces."""
-        for runner in filter(None, (self._train, self._test, self._predict)):
-            runner.step.begin_anew()
-            runner.planner.decision, runner.traces.count = Decision(), 0
 
     def close(self) -> None:
         for runner in (self._train, self._test, self._predict):
@@ -110,18 +109,18 @@ class Runners:
     def _ready(self, find: Callable[[], Runner | None], method: str, lacking: str) -> Runner:
         if (runner := find()) is None:
             raise ValueError(f"{method} needs {lacking}. Pass it to SafeTrainer.")
-        runner.step.check_ready(method)
+        self._steps[runner].check_ready(method)
         self._place()
         return find() or runner
 
     def _place(self) -> None:
-        """Put the steps under the strategy of their variables. Finding that takes too long to do for every batch."""
+        """Put the steps under the strategy of their variables, and on the present device, if either may be another."""
         key = tf.distribute.get_strategy(), graphs.requested_device(), editions.of(self.model).compilation(self.model)
         if key != self._placed_for:
             strategy = find_strategy(self.model, self.tracked(), self._scope)
-            for runner in filter(None, (self._train, self._test, self._predict)):
-                runner.step.edition.check(strategy)
-            if (strategy, has_gpu()) != self._made_for:
+            for step in self._steps.values():
+                step.edition.check(strategy)
+            if (strategy, Device.current()) != self._made_for:
                 self._make_runners(strategy)
             self._placed_for = key
 
@@ -141,10 +140,12 @@ class Runners:
         train = own.get("train_step") or keras_step("train_step")
         test = own.get("eval_step") or (None if "train_step" in own else keras_step("test_step"))
         predict = keras_step("predict_step")
-        self._made_for = strategy, has_gpu()
+        self._made_for = strategy, Device.current()
         self._train = Runner(train, self._guard) if train else None
         self._test = Runner(test, self._guard) if test else None
         self._predict = Runner(predict, self._guard, collect=True) if predict else None
+        pairs = (self._train, train), (self._test, test), (self._predict, predict)
+        self._steps: dict[Runner | None, Step] = {runner: step for runner, step in pairs if step}
         self._roots = {**named, **{name: step.function for name, step in own.items()}}
         if isinstance(train, KerasStep):  # an overridden step may use optimizers and variables of its own
             self._roots["model.train_step"] = model.train_step

@@ -10,15 +10,13 @@ from typing import Any, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from safetrain import metal
+from safetrain import variables
 from safetrain._private import counters
 from safetrain.data.layout import Layout
 from safetrain.errors import MemoryLimitError
 from safetrain.memory import MemoryGuard, format_size
 from safetrain.messages import warn
-from safetrain.state import variables
 from safetrain.steps.base import Step
-from safetrain.tracing.devices import has_gpu
 from safetrain.tracing.footprint import Footprint, Need
 from safetrain.tracing.options import Jit
 from safetrain.tracing.plans import Split
@@ -40,7 +38,7 @@ class _Sized:
     footprint: Footprint
     splits: dict[Layout, Split | None] = field(default_factory=dict)
     traces: dict[int, Trace] = field(default_factory=dict)
-    """The split ones, by the rows in a part."""
+    """The split traces, by the rows in a part."""
     largest_run: int = -1
     """The bytes of the largest batch that has run."""
 
@@ -102,12 +100,12 @@ class Sizer:
         return [*sized.traces.values(), *([whole] if None in sized.splits.values() else [])]
 
     def forget(self) -> None:
-        """The traces have been dropped."""
+        """Forget all about the traces, which have been dropped."""
         self._splitters.clear()
         self._sized.clear()
 
-    def to_stored(self) -> dict[str, int]:
-        """Return the rows in a part, for each layout that is split. Checkpoints hold this."""
+    def rows_in_a_part(self) -> dict[str, int]:
+        """Return the rows in a part, for each layout that is split."""
         return {**(self._pins or {}), **self._chosen} if self._wish == "auto" else dict(self._chosen)
 
     @contextlib.contextmanager
@@ -183,7 +181,7 @@ class Sizer:
     def _need(self, whole: Trace, layout: Layout) -> Need | None:
         """Return a step's need; or None if that is plainly small, or is a matter for a device with its own memory."""
         footprint = self._sized[whole].footprint
-        if self._step.replicas or (has_gpu() and not metal.active()):
+        if self._step.replicas or self._step.device.has_own_memory:
             return None
         bound = footprint.rough_bound(layout) * _MARGIN
         return None if bound < _TOO_SMALL_TO_MATTER or bound <= self._room(0) else footprint.need(layout)
@@ -287,7 +285,7 @@ def _pooled() -> int:
 def _back_up(trace: Trace) -> Callable[[], None] | None:
     """Return what undoes a step that fails halfway; or None if the copy would itself take much memory."""
     written = trace.written_variables
-    if not has_gpu():
+    if not trace.device.is_gpu:
         return variables.remember(written) if sum(map(variables.nbytes, written)) < _TOO_SMALL_TO_MATTER else None
     on_the_host = [np.array(variables.view(variable)) for variable in written]
 

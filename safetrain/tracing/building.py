@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from safetrain._private import editions, graphs, handles
-from safetrain.state.variables import raw
+from safetrain.variables import raw
 
 
 @contextlib.contextmanager

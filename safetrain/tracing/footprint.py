@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.data.layout import Layout
-from safetrain.state.variables import nbytes
-from safetrain.tracing.splitting.copying import copy_ops, inputs_of, running_ops
+from safetrain.tracing.copying import copy_ops, inputs_of, running_ops
 from safetrain.tracing.trace import Trace, is_static
+from safetrain.variables import nbytes
 
 _VIEWS = frozenset(("Identity", "IdentityN", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "EnsureShape"))
 _FREE = frozenset(("Placeholder", "Const", "ReadVariableOp"))
@@ -43,7 +43,7 @@ _IN_PLACE = frozenset(
 )
 # These work on copies of some of their inputs and outputs, in the order that suits the processor.
 _REORDERING = ("Conv2D", "Conv3D", "DepthwiseConv", "Einsum")
-_GUESSED_TRIPS = 100
+_GUESSED_TURNS = 100
 _SETUP_OF_AN_OP = 24 << 10
 # A loop's many small tensors leave gaps that the large ones after it can't use.
 _WASTE_IN_A_LIST = 2.0
@@ -112,7 +112,7 @@ def _rough_bound(trace: Trace, layout: Layout) -> int:
     total = 0
     for op in trace.function.graph.get_operations():
         if op.type.endswith("While"):
-            total += max(longest, _GUESSED_TRIPS) * _all_bytes(graphs.inner_graph(op, "body"), unknown)
+            total += max(longest, _GUESSED_TURNS) * _all_bytes(graphs.inner_graph(op, "body"), unknown)
         elif op.type.endswith(("If", "PartitionedCall")):
             total += sum(_all_bytes(inner, unknown) for inner in graphs.inner_graphs(op))
         elif op.type not in _FREE and op.type not in _VIEWS:
@@ -166,9 +166,9 @@ def _peak(graph: tf.Graph, rows: int) -> int:
 
 def _output_bytes(op: tf.Operation, rows: int, freed: Sequence[int]) -> list[int]:
     if op.type.endswith("While"):
-        body, trips = graphs.inner_graph(op, "body"), _trips(op)
+        body, turns = graphs.inner_graph(op, "body"), _turns(op)
         added = [_added_to(each, rows) if each.dtype == tf.variant else 0 for each in body.outputs]
-        return [int(_WASTE_IN_A_LIST * trips * each) for each in added]
+        return [int(_WASTE_IN_A_LIST * turns * each) for each in added]
     if op.type == "TensorListFromTensor":
         return [_bytes(op.inputs[0], rows)]
     if op.type.startswith("FusedBatchNorm"):  # its last output has no known shape, and is empty
@@ -198,11 +198,10 @@ def _added_to(stack: tf.Tensor, rows: int) -> int:
     return 0 if item.op.type in _FREE else _bytes(item, rows)
 
 
-def _trips(loop: tf.Operation) -> int:
-    limit = loop.inputs[1]
-    most = tf.get_static_value(limit.op.inputs[0] if limit.op.type == "Max" else limit)  # as Keras's RNNs give it
-    if most is not None and most.max() > 0:
-        return int(most.max())
+def _turns(loop: tf.Operation) -> int:
+    """Return a loop's turns: its bound, or else the length of the sequences that it reads."""
+    if most := graphs.most_turns(loop):
+        return most
     sequences = [each.op.inputs[0] for each in loop.inputs if each.op.type == "TensorListFromTensor"]
     return max((each.shape[0] or 1 for each in sequences if each.shape.rank), default=1)
 

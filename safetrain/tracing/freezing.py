@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import pickle
-import random
 import re
 from collections.abc import Callable, Iterator
 
@@ -11,8 +10,9 @@ import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.errors import TraceError
-from safetrain.state.closures import ClosureScan
-from safetrain.state.tracked import get_state
+from safetrain.introspection.generators import get_state
+from safetrain.introspection.owners import OwnerScan
+from safetrain.introspection.walk import has_random_state
 from safetrain.tracing.trace import Trace
 
 _HOLD_IN_A_VARIABLE = "Hold it in a tf.Variable and update it with assign_add"
@@ -20,7 +20,7 @@ _DRAW_IN_THE_GRAPH = "Draw with keras.random or a tf.random.Generator"
 _CREATE_OUTSIDE = "Create its layers, metrics and variables outside the step"
 
 
-def trace_twice(name: str, way_out: str, make: Callable[[], Trace], scan: Callable[[], ClosureScan]) -> Trace:
+def trace_twice(name: str, way_out: str, make: Callable[[], Trace], scan: Callable[[], OwnerScan]) -> Trace:
     """Return a trace, having shown that a second run of the body changes nothing and gives the same graph.
 
     The first run may build layers and set things up, so only the second is judged.
@@ -42,13 +42,13 @@ def trace_twice(name: str, way_out: str, make: Callable[[], Trace], scan: Callab
         if any(map(tf.is_symbolic_tensor, second.function.captured_inputs)):
             raise frozen("keeps a tensor from one call to the next", _HOLD_IN_A_VARIABLE)
     except Exception as error:  # the first run has left its own tensors in the user's variables
-        if changed := before.difference(untouched):
-            raise frozen(f"changes the Python value `{changed[0]}`", _HOLD_IN_A_VARIABLE) from error
+        if changed := before.first_difference(untouched):
+            raise frozen(f"changes the Python value `{changed}`", _HOLD_IN_A_VARIABLE) from error
         raise
-    if changed := scan().difference(before):
-        if grown := re.fullmatch(r"len\((.*)\)'*", changed[0]):
+    if changed := scan().first_difference(before):
+        if grown := re.fullmatch(r"len\((.*)\)'*", changed):
             raise frozen(f"adds to or removes from `{grown[1]}`", "Return the value instead, or use a Keras metric")
-        raise frozen(f"changes the Python value `{changed[0]}`", _HOLD_IN_A_VARIABLE)
+        raise frozen(f"changes the Python value `{changed}`", _HOLD_IN_A_VARIABLE)
     if drawn := [source for source, state in _states(before).items() if state != draws[source]]:
         raise frozen(f"draws random numbers from `{drawn[0]}`", _DRAW_IN_THE_GRAPH)
     if {id(variable) for variable in second.variables} - {id(variable) for variable in first.variables}:
@@ -79,9 +79,8 @@ def explained(name: str, way_out: str) -> Iterator[None]:
         ) from error
 
 
-def _states(scan: ClosureScan) -> dict[str, bytes]:
-    stateful = {name: each for name, each in scan.generators.items() if not isinstance(each, random.SystemRandom)}
-    return {name: pickle.dumps(get_state(source)) for name, source in stateful.items()}
+def _states(scan: OwnerScan) -> dict[str, bytes]:
+    return {name: pickle.dumps(get_state(each)) for name, each in scan.generators.items() if has_random_state(each)}
 
 
 def _constants(graph: tf.Graph) -> collections.Counter[tuple[str, str, int]]:

@@ -15,8 +15,6 @@ class Options:
     buckets: list[int] | None
     resumable: bool = False
     """Whether checkpoints are written, so that another process must be able to trace the same graph."""
-    handed_on: bool = False
-    """Whether a later trainer of the same model may take the traces over, so that what they read must be watched."""
     micro_batch_size: int | Literal["auto"] | None = None
     rewrite: bool = False
 

@@ -1,49 +1,31 @@
-"""Chooses between the graph and XLA for each batch of a step, and keeps the programs within their budgets."""
+"""Chooses between the graph and XLA for each batch of a step, and keeps the XLA programs within their budgets."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
+
+import tensorflow as tf
 
 from safetrain.data.layout import Layout
 from safetrain.messages import warn
 from safetrain.tracing.options import Jit, Options
-from safetrain.tracing.plans import Budget, obstacle_to_xla
+from safetrain.tracing.plans import MOST_BACKOFF, Plan
 from safetrain.tracing.trace import Trace, is_static
 
-# A step that trips XLA's guards runs on the graph. Trips that come close together send ever more steps after it.
+# A step that fails XLA's guards runs on the graph. Failures that come close together send ever more steps after it.
 _BACKOFF_FOR_A_FAILURE = 16
-_MOST_BACKOFF = 1_024
 
 
-@dataclass(frozen=True)
-class Decision:
-    """A run's choice between the graph and XLA: all that a resumed run needs to choose as the first one did."""
+class Budget:
+    """The count of XLA programs that `jit="auto"` has made. Each keeps 3 to 12 MiB for good, so there is a limit."""
 
-    xla: bool = False
-    reason: str = ""
-    rows: int | None = None
-    """Under "auto", only batches of this size are worth compiling."""
-    countdown: int | None = None
-    """A run of unknown length is compiled after this many more steps, having shown itself to be long."""
-    fallback_steps: int = 0
-    """How many more steps run on the graph, because XLA's guards have tripped."""
-    backoff: int = 0
-    """How many steps the next trip adds to its detour. Each sound step under XLA takes one off."""
-
-    def to_stored(self) -> dict[str, Any]:
-        """Return the form that checkpoints hold. Keys may be added, but never changed."""
-        chosen = {"xla": self.xla, "reason": self.reason, "rows": self.rows, "countdown": self.countdown}
-        return {**chosen, "detour": self.fallback_steps, "distrust": self.backoff}
-
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> "Decision":
-        chosen = cls(xla=stored["xla"], reason=stored["reason"], rows=stored["rows"], countdown=stored["countdown"])
-        return dataclasses.replace(chosen, fallback_steps=stored.get("detour", 0), backoff=stored.get("distrust", 0))
+    PROGRAMS = 16
+    spent = 0
+    announced = False
 
 
 class Planner:
-    """The keeper of one step's `Decision`, which it makes at the start of a run and revises if XLA can't serve.
+    """The maker of one step's plan. It decides at the start of a run, and again if XLA can't serve.
 
     Args:
         ask_jit: Returns how the step may use XLA, and why. It is asked again after `forget`.
@@ -52,7 +34,7 @@ class Planner:
     def __init__(self, name: str, options: Options, ask_jit: Callable[[], tuple[Jit, str]]) -> None:
         self._name, self._options, self._ask_jit = name, options, ask_jit
         self._answer: tuple[Jit, str] | None = None
-        self.decision = Decision()
+        self.plan = Plan()
         self._steps_planned = 0
         self._pinned = self._said_shapes_ran_out = self._said_ruinous = False
 
@@ -60,79 +42,78 @@ class Planner:
     def jit(self) -> Jit:
         return self._jit_and_reason()[0]
 
-    @property
-    def keeps_tripping(self) -> bool:
-        """Whether nearly all steps that are meant for XLA now run on detours."""
-        return self.decision.backoff == _MOST_BACKOFF
-
     def decide(self, trace: Trace, layout: Layout, steps: int | None) -> None:
         """Plan a run of `steps` steps like `layout`. Earlier runs count too, since the program will be kept."""
         self._pinned = False
         self._steps_planned += steps or 0
-        self.decision = Decision(self.jit.forced, self._jit_and_reason()[1], layout.rows)
+        self.plan = Plan("xla" if self.jit.forced else "graph", self._jit_and_reason()[1], xla_rows=layout.rows)
         if self.jit is Jit.ON and trace.is_ruined_by_xla and not self._said_ruinous:
             self._said_ruinous = True
             warn(
                 f"`{self._name}` trains convolutions, which XLA makes several times slower on a CPU, and it is "
-                f'compiled because {self.decision.reason}. Drop that, and jit="auto" will choose the faster plan.'
+                f'compiled because {self.plan.reason}. Drop that, and jit="auto" will choose the faster plan.'
             )
         if self.jit is not Jit.AUTO:
             return
         to_repay = trace.verdict.steps_to_repay * len(self._options.buckets or [None])
-        if obstacle := obstacle_to_xla(trace):
-            self.give_up(obstacle)
+        if obstacle := _obstacle_to_xla(trace):
+            self.choose_graph(obstacle)
         elif self._steps_planned >= to_repay:
             self._choose_xla()
         elif steps is None:
-            reason = "the run hasn't yet proved long enough to repay compiling"
-            self.decision = Decision(False, reason, layout.rows, to_repay - self._steps_planned)
+            self.choose_graph("the run hasn't yet proved long enough to repay compiling")
+            self._amend(countdown=to_repay - self._steps_planned)
         else:
-            self.give_up(f"a run of {steps:,} steps is too short to repay compiling")
+            self.choose_graph(f"a run of {steps:,} steps is too short to repay compiling")
 
-    def pin(self, decision: Decision) -> None:
-        """Adopt a checkpoint's decision, unless the user now forces one."""
+    def pin(self, saved: Plan) -> None:
+        """Adopt a checkpoint's choice between the graph and XLA, unless the user now forces one."""
         if self.jit is Jit.AUTO:
-            self.decision, self._pinned = decision, True
+            self.plan, self._pinned = saved, True
         else:
-            self._set_fallback(decision.fallback_steps, decision.backoff)
+            self._amend(fallback_steps=saved.fallback_steps, backoff=saved.backoff)
 
     def forget(self) -> None:
-        """The traces have been dropped, so earlier runs no longer count. The present run keeps its decision."""
+        """Stop counting earlier runs, whose traces have been dropped. The present run keeps its plan."""
         self._steps_planned, self._answer = 0, None
 
-    def count(self, steps: int) -> None:
-        if self.decision.countdown is not None:
+    def count_down(self, steps: int) -> None:
+        """Count the steps of a run of unknown length, and choose XLA once they are enough."""
+        if self.plan.countdown is not None:
             self._steps_planned += steps
-            self.decision = dataclasses.replace(self.decision, countdown=(left := self.decision.countdown - steps))
+            self._amend(countdown=(left := self.plan.countdown - steps))
             if left <= 0:
                 self._choose_xla()
 
-    def trip(self) -> None:
-        """The next step has tripped XLA's guards, so it starts a detour."""
-        backoff = self.decision.backoff
-        self._set_fallback(1 + backoff, min(2 * backoff + _BACKOFF_FOR_A_FAILURE, _MOST_BACKOFF))
+    def fall_back(self) -> None:
+        """Send the next step, which has failed XLA's guards, to the graph; and more, if others have failed lately."""
+        backoff = self.plan.backoff
+        self._amend(fallback_steps=1 + backoff, backoff=min(2 * backoff + _BACKOFF_FOR_A_FAILURE, MOST_BACKOFF))
 
     def advance(self, steps: int) -> None:
-        """Count steps that were meant for XLA, and that have all run there or all on a detour."""
-        fallback_steps, backoff = self.decision.fallback_steps, self.decision.backoff
-        if fallback_steps:
-            self._set_fallback(fallback_steps - steps, backoff)
-        elif backoff:
-            self._set_fallback(0, max(0, backoff - steps))
+        """Count steps that were meant for XLA, and that have all run there or all fallen back to the graph."""
+        if self.plan.fallback_steps:
+            self._amend(fallback_steps=self.plan.fallback_steps - steps)
+        elif self.plan.backoff:
+            self._amend(backoff=max(0, self.plan.backoff - steps))
 
-    def forget_trips(self) -> None:
+    def forget_failures(self) -> None:
         """Have the next step tried under XLA, whatever earlier ones met."""
-        self._set_fallback(0, 0)
+        if self.plan.fallback_steps or self.plan.backoff:
+            self._amend(fallback_steps=0, backoff=0)
 
-    def give_up(self, reason: str) -> None:
-        self.decision = Decision(False, reason, self.decision.rows)
+    def choose_graph(self, reason: str) -> None:
+        self.plan = Plan("graph", reason, xla_rows=self.plan.xla_rows)
 
     def wants_xla(self, trace: Trace, layout: Layout) -> bool:
-        if not self.decision.xla or self.jit.forced:
-            return self.decision.xla
-        if layout.rows == self.decision.rows and not is_static(trace.layout) and not self._options.buckets:
-            self.give_up(obstacle_to_xla(trace) or "")
-        return self.decision.xla and layout.rows == self.decision.rows and obstacle_to_xla(trace) is None
+        """Tell whether batches of this layout are to run under XLA."""
+        if self.plan.choice != "xla" or self.jit.forced:
+            return self.plan.choice == "xla"
+        if layout.rows != self.plan.xla_rows:
+            return False
+        if (obstacle := _obstacle_to_xla(trace)) and not is_static(trace.layout) and not self._options.buckets:
+            self.choose_graph(obstacle)
+        return obstacle is None
 
     def admit(self, kept: int) -> bool:
         """Tell whether an XLA program beyond those `kept` fits in the budgets, and say so once when it doesn't."""
@@ -145,7 +126,7 @@ class Planner:
         if self.jit.forced:
             return True
         if Budget.spent >= Budget.PROGRAMS and not self._pinned:
-            self.give_up(f"this process has used its budget of {Budget.PROGRAMS} XLA programs")
+            self.choose_graph(f"this process has used its budget of {Budget.PROGRAMS} XLA programs")
             if not Budget.announced:
                 Budget.announced = True
                 _warn(f"This process has compiled {Budget.PROGRAMS} steps", "reuse one trainer, or use `isolated`")
@@ -157,15 +138,23 @@ class Planner:
         self._answer = self._answer or self._ask_jit()
         return self._answer
 
-    def _set_fallback(self, fallback_steps: int, backoff: int) -> None:
-        self.decision = dataclasses.replace(self.decision, fallback_steps=fallback_steps, backoff=backoff)
+    def _amend(self, **changes: Any) -> None:
+        self.plan = dataclasses.replace(self.plan, **changes)
 
     def _choose_xla(self) -> None:
-        self.decision = Decision(
-            True,
-            "the step is made of many small ops, and the run is long enough to repay compiling",
-            self.decision.rows,
-        )
+        reason = "the step is made of many small ops, and the run is long enough to repay compiling"
+        self.plan = Plan("xla", reason, xla_rows=self.plan.xla_rows)
+
+
+def _obstacle_to_xla(trace: Trace) -> str | None:
+    """Return why `"auto"` wouldn't compile a trace, however long the run."""
+    if not all(spec.dense for spec in trace.layout.specs):
+        return "XLA takes no sparse or ragged input"
+    if any(spec.dtype == tf.string for spec in trace.layout.specs) and not trace.verdict.prologue:
+        return "XLA takes no text"
+    if not is_static(trace.layout):
+        return "the shapes vary, and XLA would keep a program for each (`buckets` bounds them)"
+    return trace.verdict.obstacle
 
 
 def _warn(what: str, cure: str) -> None:

@@ -1,11 +1,12 @@
-"""How a step runs, and why."""
+"""The plan of a step: how it runs, and why. `trainer.plan` shows it, and a checkpoint pins it."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import tensorflow as tf
+from safetrain.tracing.rewrites.catalogue import Choice
 
-from safetrain.tracing.trace import Trace, is_static
+MOST_BACKOFF = 1_024
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,69 @@ class Split:
 
 @dataclass(frozen=True)
 class Plan:
-    """How the training step runs. It prints as a sentence."""
+    """How a step runs: all that a resumed run needs to round as the first one did. It prints as a sentence."""
 
-    mode: Literal["eager", "graph", "xla"]
-    reason: str
+    choice: Literal["eager", "graph", "xla"] = "graph"
+    reason_for_choice: str = ""
     steps_per_call: int = 1
     """The most steps that one call runs."""
     watcher: str | None = None
     """The callback whose batch hook cuts the blocks short, if there is one."""
     split: Split | None = None
     rewrites: tuple[str, ...] = ()
-    """What the step computes in a cheaper form than Keras's."""
+    """The rewrites that the step uses."""
+
+    xla_rows: int | None = field(default=None, repr=False)
+    """Under "auto", only batches of this size are worth compiling."""
+    countdown: int | None = field(default=None, repr=False)
+    """A run of unknown length is compiled after this many more steps, having shown itself to be long."""
+    fallback_steps: int = field(default=0, repr=False)
+    """How many more steps run on the graph, because a step has failed XLA's guards."""
+    backoff: int = field(default=0, repr=False)
+    """How many steps the next such failure adds to `fallback_steps`. Each sound step under XLA takes one off."""
+    allowed_rewrites: Choice = field(default=Choice(), repr=False)
+    rows_in_a_part: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
+    """For each layout that is split."""
+
+    @property
+    def mode(self) -> Literal["eager", "graph", "xla"]:
+        """Where the steps run now."""
+        return "graph" if self.backoff == MOST_BACKOFF else self.choice
+
+    @property
+    def reason(self) -> str:
+        """Why they run there, as the end of a sentence."""
+        if self.backoff == MOST_BACKOFF:
+            return "they keep meeting NaN or infinite values, which XLA treats differently"
+        return self.reason_for_choice
+
+    def to_stored(self) -> dict[str, Any]:
+        """Return the form that checkpoints hold. Keys may be added, but never changed."""
+        return {
+            "xla": self.choice == "xla",
+            "reason": "" if self.choice == "eager" else self.reason_for_choice,
+            "rows": self.xla_rows,
+            "countdown": self.countdown,
+            "detour": self.fallback_steps,
+            "distrust": self.backoff,
+            "rewrites": list(self.allowed_rewrites.names),
+            "rewrites compile": self.allowed_rewrites.compiles,
+            "split": dict(self.rows_in_a_part),
+        }
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Plan":
+        """Read one of a checkpoint's plans. Those of format 1 have only the first four keys."""
+        return cls(
+            "xla" if stored["xla"] else "graph",
+            stored["reason"],
+            xla_rows=stored["rows"],
+            countdown=stored["countdown"],
+            fallback_steps=stored.get("detour", 0),
+            backoff=stored.get("distrust", 0),
+            allowed_rewrites=Choice(tuple(stored.get("rewrites", ())), stored.get("rewrites compile", False)),
+            rows_in_a_part=stored.get("split", {}),
+        )
 
     def __str__(self) -> str:
         if self.mode == "eager":
@@ -49,22 +102,3 @@ class Plan:
         split = f" {self.split}" if self.split else ""
         rewritten = f" Rewritten: {', '.join(self.rewrites)}." if self.rewrites else ""
         return f"Steps run {where}, {blocks}{hook}, because {self.reason}.{split}{rewritten}"
-
-
-class Budget:
-    """The count of XLA programs that `jit="auto"` has made. Each keeps 3 to 12 MiB for good, so there is a limit."""
-
-    PROGRAMS = 16
-    spent = 0
-    announced = False
-
-
-def obstacle_to_xla(trace: Trace) -> str | None:
-    """Return why `"auto"` wouldn't compile a trace, however long the run."""
-    if not all(spec.dense for spec in trace.layout.specs):
-        return "XLA takes no sparse or ragged input"
-    if any(spec.dtype == tf.string for spec in trace.layout.specs) and not trace.verdict.prologue:
-        return "XLA takes no text"
-    if not is_static(trace.layout):
-        return "the shapes vary, and XLA would keep a program for each (`buckets` bounds them)"
-    return trace.verdict.obstacle

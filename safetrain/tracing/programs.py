@@ -14,7 +14,7 @@ from safetrain._private import graphs
 from safetrain.data.buffers import padded
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout, LeafSpec, stack_capacity
-from safetrain.tracing.devices import has_gpu, moved
+from safetrain.tracing.devices import on_the_gpu
 from safetrain.tracing.prologue import PrologueSplit
 from safetrain.tracing.trace import Trace, components
 from safetrain.tracing.xla_copy import Guarded, all_finite, guarded_call
@@ -25,10 +25,10 @@ _MOST_STEPS_WITH_A_PROLOGUE = 64  # its results are padded for each call, so a s
 
 @dataclass(frozen=True)
 class Undone:
-    """A block whose guards tripped. Every variable is as it was before the block."""
+    """The result of a block in which a step failed the guards. Every variable is as it was before the block."""
 
     retry: int
-    """How many steps to try again: those before the one that tripped, or half if that one isn't known."""
+    """How many steps to try again: those before the one that failed, or half if that one isn't known."""
 
 
 class Program:
@@ -37,7 +37,7 @@ class Program:
     The bounds are a tensor and the stack has a fixed capacity, so XLA compiles once, and the weights don't depend on
     where blocks end. It returns the last step's outputs; or, to `collect`, every step's, stacked.
 
-    If its guards trip, a block is undone and has no outputs. Whether a step trips never depends on its block.
+    If a step fails the guards, its block is undone and has no outputs. Whether it fails never depends on its block.
     """
 
     @costs.timed("tracing")
@@ -46,8 +46,8 @@ class Program:
     ) -> None:
         is_compiled_whole = xla and not trace.verdict.prologue
         self._capacity = layout.capacity if stacked and is_compiled_whole else None
-        self._moves_stacks = stacked and has_gpu()
-        self._can_trip = can_trip = Guards.ERRORS in guards
+        self._moves_stacks = stacked and trace.device.is_gpu
+        self._can_fail = can_fail = Guards.ERRORS in guards
         self.xla, self.has_run = xla, False
         self.most_steps = output_capacity(trace) if collect else STACK_BATCHES
         split = (
@@ -77,7 +77,7 @@ class Program:
                 outputs, sound, passed = compiled(bounds - bounds[0], handed)
             else:
                 outputs, sound, passed = steps(functools.partial(_step, step, guards), bounds, tensors)
-            if not can_trip:
+            if not can_fail:
                 return outputs
             retry = tf.where(sound, (bounds[1] - bounds[0]) // 2, passed)
             if Guards.VALUES in guards:
@@ -85,7 +85,7 @@ class Program:
             tf.cond(sound, lambda: None, functools.partial(_restore, saved))
             return [*outputs, tf.where(sound, -1, retry)]
 
-        undone = trace.written_variables if can_trip else []
+        undone = trace.written_variables if can_fail else []
         specs = (layout if xla else trace.layout).specs
         specs = [
             (spec._replace(shape=(self._capacity, *spec.shape)) if stacked else spec).type_spec() for spec in specs
@@ -96,13 +96,13 @@ class Program:
     def __call__(self, chunk: Chunk) -> list[Any] | Undone:
         # In place, for the chunk's other blocks too.
         if self._moves_stacks:
-            chunk.tensors[:] = [moved(each, self._capacity) for each in chunk.tensors]
+            chunk.tensors[:] = [on_the_gpu(each, self._capacity) for each in chunk.tensors]
         elif self._capacity and chunk.tensors and len(chunk.tensors[0]) < self._capacity:
             chunk.tensors[:] = [graphs.adopt(padded(np.asarray(each), self._capacity)) for each in chunk.tensors]
         bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
         outputs = graphs.call_flat(self._function, [bounds, *components(chunk.tensors)])
         self.has_run = True
-        if not self._can_trip:
+        if not self._can_fail:
             return outputs
         retry = int(outputs[-1].numpy())
         return outputs[:-1] if retry < 0 else Undone(retry)
@@ -117,6 +117,7 @@ def can_fuse(trace: Trace, collect: bool) -> bool:
 
 
 def output_capacity(trace: Trace) -> int:
+    """Return how many steps' outputs go into one stack."""
     specs = trace.output_specs
     if not all(isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined() for spec in specs):
         return 1
@@ -130,7 +131,7 @@ def _capacity_for(specs: Sequence[tf.TensorSpec]) -> int:
 def _prologue_of_each(
     split: PrologueSplit, bounds: tf.Tensor, stacks: Sequence[tf.Tensor], capacity: int
 ) -> list[tf.Tensor]:
-    """Run the front of a block's steps, and return its results as stacks of one length."""
+    """Run the prologue of each of a block's steps, and return its results as stacks of one length."""
     handed, *_ = _loop(lambda batch: (split.prologue(batch), tf.constant(True)), split.specs, bounds, stacks, False, 1)
     paddings = [[[0, capacity - (bounds[1] - bounds[0])], *[[0, 0]] * spec.shape.rank] for spec in split.specs]
     return [

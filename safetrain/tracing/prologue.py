@@ -1,4 +1,4 @@
-"""The front of a step: lookups, augmentation and whatever else needs only the batch, and no weight.
+"""The prologue of a step: lookups, augmentation and whatever else needs only the batch, and no weight.
 
 Where XLA can't take those ops, they run on the graph, for a whole block of steps, and hand their results to the
 compiled rest.
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.tracing import xla_copy
+from safetrain.tracing.copying import Values, arguments_of, copies, copy_ops, running_ops
 from safetrain.tracing.xla_guards import Guards
 
 _ON_SEEDS = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
@@ -18,7 +19,7 @@ _ON_TABLES = ("LookupTableFindV2", "LookupTableSizeV2")
 
 
 def find(blocked: Iterable[tf.Operation]) -> frozenset[str]:
-    """Name the ops that must run before the `blocked` ones can, and those too; or none, if that is no mere front."""
+    """Name the ops that must run before the `blocked` ones can, and those too; or none, if any may not run ahead."""
     prologue: set[tf.Operation] = set()
     pending = list(blocked)
     while pending:
@@ -34,11 +35,11 @@ def find(blocked: Iterable[tf.Operation]) -> frozenset[str]:
 
 
 class PrologueSplit:
-    """A trace as its front and its rest, for batches of so many `rows`."""
+    """A trace as its prologue and its rest, for batches of so many `rows`."""
 
     def __init__(self, function: Any, prologue: Collection[str], rows: int) -> None:
         self._function = function
-        ops = list(xla_copy.needed(function.graph))
+        ops = running_ops(function.graph)
         self._prologue = [op for op in ops if op.name in prologue]
         self._rest = [op for op in ops if op.name not in prologue]
         self._batch = function.graph.inputs[: len(function.graph.inputs) - len(function.captured_inputs)]
@@ -46,22 +47,25 @@ class PrologueSplit:
         self._handed = list({each.name: each for op in self._rest for each in op.inputs if each.op in sources}.values())
         shapes = [[rows if size is None else size for size in each.shape] for each in self._handed]
         self.specs = [*map(tf.TensorSpec, shapes, [each.dtype for each in self._handed]), tf.TensorSpec([], tf.bool)]
-        """Those of what the front hands on. The last says whether the others truly had these shapes."""
+        """The specs of what the prologue hands on. The last tensor says whether the others truly had these shapes."""
 
     def prologue(self, batch: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        copies = xla_copy.Copies.of_inputs(self._function, batch)
+        """Copy the prologue into the present graph, and return what it hands on."""
+        values = self._arguments(batch)
         constants = {each.op: None for op in self._prologue for each in op.inputs if each.op.type == "Const"}
-        for op in (*constants, *self._prologue):
-            copies[op] = graphs.copy_op(op, list(map(copies.of, op.inputs)))
-        shaped = [_shaped(copies.of(each), spec) for each, spec in zip(self._handed, self.specs, strict=False)]
+        copy_ops([*constants, *self._prologue], values)
+        shaped = [_shaped(*pair) for pair in zip(copies(values, self._handed), self.specs, strict=False)]
         return [*(tensor for tensor, _ in shaped), tf.reduce_all([fits for _, fits in shaped])]
 
     def rest(self, guards: Guards, handed: Sequence[tf.Tensor]) -> xla_copy.Guarded:
-        copies = xla_copy.Copies.of_inputs(self._function, [None] * len(self._batch))
-        for original, tensor in zip(self._handed, handed, strict=False):
-            copies.setdefault(original.op, [None] * len(original.op.outputs))[original.value_index] = tensor
-        outputs, sound = xla_copy.finish(self._function, self._rest, copies, guards)
+        """Copy the rest into the present graph, with its guards, and return the step's outputs."""
+        values = self._arguments([None] * len(self._batch))
+        values |= {original.name: tensor for original, tensor in zip(self._handed, handed, strict=False)}
+        outputs, sound = xla_copy.finish(self._function, self._rest, values, guards)
         return outputs, sound & handed[-1]
+
+    def _arguments(self, batch: Sequence[Any]) -> Values:
+        return arguments_of(self._function.graph, [*batch, *self._function.captured_inputs])
 
 
 def _shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tuple[tf.Tensor, Any]:
@@ -87,6 +91,6 @@ def _uses_no_weight(op: tf.Operation) -> bool:
 
 
 def _suits_xla(tensor: tf.Tensor) -> bool:
-    """It would compile anew for each shape. Tokenised text has a batch's rows, though the graph can't tell."""
+    """Tell whether a tensor holds numbers, and has one shape but for its rows. XLA compiles anew for each shape."""
     shape = tensor.shape[1:] if (tensor.shape.rank or 0) > 1 else tensor.shape
     return tensor.dtype not in (tf.string, tf.variant, tf.resource) and shape.is_fully_defined()

@@ -12,7 +12,9 @@ import tensorflow as tf
 from safetrain._private import caches, graphs
 from safetrain.data import nests
 from safetrain.data.layout import Layout, StaticLeaf
+from safetrain.fingerprints import computation
 from safetrain.tracing import xla_guards, xla_rule
+from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 from safetrain.tracing.rewrites.catalogue import Choice, rewriting
 
@@ -20,7 +22,7 @@ Body = Callable[[Any], Any]
 
 
 class _DroppedGraphs:
-    """The note that graphs were dropped. They are cycles, which Python may leave alone for hundreds of MiB."""
+    """A flag that says that traces were dropped. Their graphs are cycles, which Python may leave alone for long."""
 
     present = False
 
@@ -31,13 +33,14 @@ class _DroppedGraphs:
 
 
 def collect_dropped_traces() -> None:
+    """Free the graphs of the traces that were dropped since the last call, if there are any."""
     if _DroppedGraphs.present:
         gc.collect()
         _DroppedGraphs.present = False
 
 
 class Trace:
-    """A body as a concrete function from a layout's tensors to flat outputs, and what XLA would make of it.
+    """A step's body, traced as a function from a layout's tensors to flat outputs, and what XLA would make of it.
 
     `function` holds the body's ops and no others. The `guards` go into a copy, which an XLA `Program` makes.
     """
@@ -47,24 +50,25 @@ class Trace:
         body: Body,
         layout: Layout,
         jit: Jit,
+        device: Device,
         *,
         differentiable: bool = False,
         resumable: bool = False,
         rewrites: Choice | None = None,
     ) -> None:
         collect_dropped_traces()
-        self.layout, self._resumable = layout, resumable
+        self.layout, self.device, self._resumable = layout, device, resumable
         self.verdict = xla_rule.XlaVerdict()
         self.is_ruined_by_xla = False
         """Whether XLA is forced on a step that it makes far slower."""
         self.compiles_only_alone = False
         """Whether XLA has refused it in a loop, where no value of the batch can be a constant."""
-        self.guards = xla_guards.guards_for(jit)
+        self.guards = xla_guards.guards_for(jit, device)
         self._tree: nests.Tree = None
         self._is_tensor: list[bool] = []
         self._choice = Choice() if rewrites is None else rewrites.under_xla() if jit.forced else rewrites
         self.rewrites: set[str] = set()
-        """The names of those that it uses."""
+        """The names of the rewrites that it uses."""
 
         gradients: list[str] = []
         this = weakref.proxy(self)  # TensorFlow may keep the traced closure
@@ -90,6 +94,15 @@ class Trace:
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         return graphs.call_flat(self.function, components(tensors))
 
+    @property
+    def graph(self) -> tf.Graph:
+        return self.function.graph
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A checksum of what it computes."""
+        return computation.digest(self.graph)
+
     @functools.cached_property
     def written_variables(self) -> list[tf.Variable]:
         return graphs.written_variables(self.function)
@@ -108,11 +121,13 @@ class Trace:
         self._is_tensor = [leaf is not None for leaf in leaves]
         outputs = [_output(leaf) for leaf in leaves if leaf is not None]
         graph = tf.compat.v1.get_default_graph()
-        if not self._resumable:  # a restarted process has seen other shapes, and must round alike
+        if not (
+            self._resumable or self.device.is_gpu
+        ):  # a restarted process has seen other shapes, and must round alike
             caches.bound_fused_shapes(graph)
         if jit is Jit.AUTO:
-            self.verdict = xla_rule.judge(graph)
-        self.is_ruined_by_xla = jit.forced and xla_rule.is_ruinous(graph)
+            self.verdict = xla_rule.judge(graph, on_cpu=not self.device.is_gpu)
+        self.is_ruined_by_xla = jit.forced and not self.device.is_gpu and xla_rule.is_ruinous_on_a_cpu(graph)
         return outputs
 
 
@@ -124,6 +139,7 @@ def components(tensors: Sequence[Any]) -> Sequence[tf.Tensor]:
 
 
 def is_static(layout: Layout) -> bool:
+    """Tell whether all of a layout's tensors are dense, with no axis left open."""
     return all(isinstance(leaf, StaticLeaf) or (leaf.dense and None not in leaf.shape) for leaf in layout.leaves)
 
 

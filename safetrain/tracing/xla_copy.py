@@ -5,13 +5,14 @@ The trace itself gets no guards: a second reader of a tensor changes what Tensor
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.tracing import xla_guards
+from safetrain.tracing.copying import Values, arguments_of, copies, note, origin, running_ops
 from safetrain.tracing.xla_guards import Guards
 
 Guarded = tuple[list[tf.Tensor], tf.Tensor]
@@ -23,33 +24,21 @@ _MOST_ELEMENTS_TO_JOIN = 1 << 14
 
 def guarded_call(function: Any, tensors: Sequence[tf.Tensor], guards: Guards) -> Guarded:
     """Call a concrete function with its guards. The caller must still check the variables that it writes."""
-    return finish(function, needed(function.graph), Copies.of_inputs(function, tensors), guards)
+    values = arguments_of(function.graph, [*tensors, *function.captured_inputs])
+    return finish(function, running_ops(function.graph), values, guards)
 
 
-def finish(function: Any, ops: Iterable[tf.Operation], copies: "Copies", guards: Guards) -> Guarded:
-    """The same, where only these ops are left to copy."""
-    sound = _copy_ops(ops, copies, guards)
-    outputs = list(map(copies.of, function.graph.outputs))
+def finish(function: Any, ops: Iterable[tf.Operation], values: Values, guards: Guards) -> Guarded:
+    """Copy the last ops of a concrete function with their guards, and return its outputs."""
+    sound = _copy_ops(ops, values, guards)
+    outputs = copies(values, function.graph.outputs)
     if Guards.VALUES in guards:
         sound &= _all(xla_guards.ordinary(output) for output in outputs if output.dtype.is_floating)
     return tf.nest.pack_sequence_as(function.structured_outputs, outputs, expand_composites=True), sound
 
 
-class Copies(dict[tf.Operation, list[tf.Tensor]]):
-    """The outputs of each op's copy."""
-
-    @classmethod
-    def of_inputs(cls, function: Any, tensors: Sequence[Any]) -> "Copies":
-        given = zip(function.graph.inputs, [*tensors, *function.captured_inputs], strict=True)
-        return cls({placeholder.op: [argument] for placeholder, argument in given})
-
-    def of(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Return a tensor's copy in the present graph, which captures only what it reads."""
-        return graphs.captured(self[tensor.op][tensor.value_index])
-
-
 def all_finite(variables: Iterable[tf.Variable]) -> tf.Tensor:
-    """Adding to a NaN or an infinity never mends it, so a check after many steps speaks for each of them."""
+    """Tell whether variables are finite. Adding never mends a NaN, so one check speaks for all steps before it."""
     flat = [tf.reshape(variable, [-1]) for variable in variables if variable.dtype.is_floating]
     large: list[tf.Tensor] = []
     small: dict[tf.DType, list[tf.Tensor]] = collections.defaultdict(list)
@@ -65,38 +54,23 @@ def _all(conditions: Iterable[tf.Tensor]) -> tf.Tensor:
 
 def copy_graph(graph: Any, arguments: Sequence[tf.Tensor], guards: Guards) -> Guarded:
     """Copy a function's graph. A bad value may still be in the outputs, as a NaN or an infinity."""
-    copies = Copies({placeholder.op: [each] for placeholder, each in zip(graph.inputs, arguments, strict=True)})
-    sound = _copy_ops(needed(graph), copies, guards)
-    return list(map(copies.of, graph.outputs)), sound
+    values = arguments_of(graph, arguments)
+    sound = _copy_ops(running_ops(graph), values, guards)
+    return copies(values, graph.outputs), sound
 
 
-def _copy_ops(ops: Iterable[tf.Operation], copies: Copies, guards: Guards) -> tf.Tensor:
+def _copy_ops(ops: Iterable[tf.Operation], values: Values, guards: Guards) -> tf.Tensor:
     conditions: list[tf.Tensor] = []
     for op in ops:
-        inputs = list(map(copies.of, op.inputs))
+        inputs = copies(values, op.inputs)
         if copy_nested := _NESTED.get(op.type):
-            copies[op], sound = copy_nested(op, inputs, guards)
+            outputs, sound = copy_nested(op, inputs, guards)
             conditions.append(sound)
         else:
             conditions += xla_guards.conditions(op, inputs, guards)
-            copies[op] = xla_guards.apply(op, inputs, guards)
+            outputs = xla_guards.apply(op, inputs, guards)
+        note(values, op, outputs[: len(op.outputs)])
     return _all(conditions)
-
-
-def needed(graph: Any) -> Iterator[tf.Operation]:
-    """Yield the ops that the graph would run, each after its inputs. Stateful ones keep their order."""
-    last = {tensor.op for tensor in graph.outputs}
-    done = {placeholder.op for placeholder in graph.inputs}
-    pending = [op for op in reversed(graph.get_operations()) if op in last or op.op_def.is_stateful]
-    while pending:
-        op = pending.pop()
-        if op in done:
-            continue
-        if before := [each for each in (*op.control_inputs, *(tensor.op for tensor in op.inputs)) if each not in done]:
-            pending += [op, *before]
-        else:
-            done.add(op)
-            yield op
 
 
 def _copy_call(op: tf.Operation, inputs: list[tf.Tensor], guards: Guards) -> Guarded:
@@ -139,13 +113,6 @@ def _copy_loop(op: tf.Operation, inputs: list[tf.Tensor], guards: Guards) -> Gua
         shape_invariants=(scalar, scalar, [body.inputs[index].shape for index in changing]),
     )
     return with_the_rest(values), sound
-
-
-def origin(tensor: tf.Tensor) -> tf.Tensor:
-    """Return the tensor that this one merely passes on."""
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor
 
 
 _NESTED = {

@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.tracing import philox
-from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 
 
@@ -30,17 +30,20 @@ class Guards(enum.Flag):
     DRAWS = enum.auto()
     """It draws the same uniform numbers, and so the same dropout masks."""
     ERRORS = enum.auto()
-    """It trips where the graph might raise."""
+    """It fails a step on which the graph might raise."""
     VALUES = enum.auto()
-    """It trips where the graph might give other values. This holds only for the ops in `xla_ops`."""
+    """It fails a step on which the graph might give other values. This holds only for the ops in `xla_ops`."""
     ALL = DRAWS | ERRORS | VALUES
 
 
-def guards_for(jit: Jit) -> Guards:
-    """Whoever forces XLA gets its own treatment of bad values, and under `compile()` its own random numbers too."""
+def guards_for(jit: Jit, device: Device) -> Guards:
+    """Return a step's guards.
+
+    Whoever forces XLA gets its own treatment of bad values, and under `compile()` its own random numbers too.
+    """
     guards = {Jit.AUTO: Guards.ALL, Jit.ON: Guards.DRAWS | Guards.ERRORS}.get(jit, Guards.ERRORS)
     # On a GPU the plain graph raises nothing either, and a copy of the state would be dear.
-    return guards & Guards.DRAWS if has_gpu() else guards
+    return guards & Guards.DRAWS if device.is_gpu else guards
 
 
 def _names(text: str) -> frozenset[str]:
@@ -216,7 +219,7 @@ def _fits(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def _is_no_false_zero(values: tf.Tensor) -> tf.Tensor:
-    """-0.0 and denormals compare as equal to 0, and only some kernels tell them from it."""
+    """Tell which values are neither -0.0 nor denormal. Those equal 0, and only some kernels tell them from it."""
     wide = _widened(values)
     bits = tf.bitcast(wide, f"int{8 * wide.dtype.size}")
     exponent = np.array(np.inf, wide.dtype.name).view(bits.dtype.name)
@@ -228,15 +231,16 @@ def _widened(values: tf.Tensor) -> tf.Tensor:
 
 
 def is_swappable(op: tf.Operation) -> bool:
+    """Tell whether an op is a draw that `apply` can make give the graph's numbers."""
     return op.type == "StatelessRandomUniformV2" and op.outputs[0].dtype == tf.float32
 
 
 def _uniform_as_on_the_graph(
     op: tf.Operation, shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, algorithm: tf.Tensor
 ) -> tf.Tensor:
-    """Both draw the same Philox bits, but XLA makes a float from the high ones and TensorFlow from the low ones."""
+    """Draw the graph's uniform numbers. It makes a float from the low Philox bits, and XLA from the high ones."""
     count, is_philox = op.outputs[0].shape.num_elements() or 0, tf.get_static_value(op.inputs[3]) in _PHILOX
-    if is_philox and _LEAST_DRAWS_TO_SPELL_OUT <= count < 2**31 and not has_gpu():
+    if is_philox and _LEAST_DRAWS_TO_SPELL_OUT <= count < 2**31 and not Device.current().is_gpu:
         bits = tf.reshape(philox.bits(count, key, counter), shape)
     else:
         bits = tf.raw_ops.StatelessRandomUniformFullIntV2(

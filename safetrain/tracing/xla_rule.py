@@ -10,21 +10,20 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from safetrain._private import datasets, graphs
-from safetrain.tracing import prologue, xla_copy, xla_guards, xla_ops
-from safetrain.tracing.devices import has_gpu
+from safetrain.tracing import copying, prologue, xla_guards, xla_ops
 
 _LOOPS = ("While", "StatelessWhile")
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv", "MaxPool", "AvgPool")
 _FUSED_KERNELS = ("FusedBatchNormV3", "ResourceApplyAdam")
 # Before an argmax, the graph of TensorFlow 2.18 skips these.
 _MAKING_TIES = ("Ceil", "Floor", "Relu", "Relu6", "Rint", "Sign")
-_GUESSED_TRIPS = 10
+_GUESSED_TURNS = 10
 
 # XLA saves the executor's cost for each op, and fuses elementwise ops; its CPU matrix products are no faster, and on
 # some processors slower. Costs are in elements written. `benchmarks/speed.py` shows how well the rule does.
 _COST_OF_AN_OP = 1_200
 _COST_OF_COMPILING_AN_OP = 7_000_000
-_LEAST_OPS_AFTER_A_PROLOGUE = 30  # more than it has itself
+_LEAST_OPS_AFTER_A_PROLOGUE = 30  # the compiled rest must have this many more ops than the prologue
 _LEAST_STEPS_ON_A_GPU = 3_000  # it also tunes its kernels there, at a cost that hasn't been measured
 # The graph spreads a large op over the cores, so beyond so many elements, fusing it saves only a share.
 _ELEMENTS_FOR_ONE_CORE = 1 << 15
@@ -48,8 +47,9 @@ class XlaVerdict:
     """The names of the ops that run on the graph, before the compiled rest."""
 
 
-def judge(graph: tf.Graph) -> XlaVerdict:
-    if not (on_cpu := not has_gpu()) and datasets.is_serial():
+def judge(graph: tf.Graph, *, on_cpu: bool) -> XlaVerdict:
+    """Decide whether a traced step may be compiled, and after how many steps that has paid."""
+    if not on_cpu and datasets.is_serial():
         return XlaVerdict("op determinism is on, under which Keras doesn't compile either")
     ops = overhead = fusible = spread = looped = products = 0
     blocked = {op: obstacle for op in graph.get_operations() if (obstacle := _first_obstacle(op, on_cpu))}
@@ -79,9 +79,9 @@ def judge(graph: tf.Graph) -> XlaVerdict:
     return XlaVerdict(None, steps if on_cpu else max(steps, _LEAST_STEPS_ON_A_GPU), ahead)
 
 
-def is_ruinous(graph: tf.Graph) -> bool:
-    """Tell whether XLA is known to make a step several times slower, as it does a convolution's gradient on a CPU."""
-    return not has_gpu() and any(
+def is_ruinous_on_a_cpu(graph: tf.Graph) -> bool:
+    """Tell whether XLA is known to make a step several times slower, as it does a convolution's gradient."""
+    return any(
         op.type.startswith(_CONVOLUTIONS) and "Backprop" in op.type
         for op in graphs.all_ops(graph, graphs.is_control_flow)
     )
@@ -101,17 +101,14 @@ def _walk(ops: Iterable[tf.Operation], calls: int, place: str) -> Iterator[tuple
             inside = "compiled" if place == "compiled" or graphs.is_compiled_call(op) else "nested"
             for inner in graphs.inner_graphs(op):
                 yield from _walk(
-                    inner.get_operations(), calls * ((_trips(op) or _GUESSED_TRIPS) if op.type in _LOOPS else 1), inside
+                    inner.get_operations(),
+                    calls * ((graphs.most_turns(op) or _GUESSED_TURNS) if op.type in _LOOPS else 1),
+                    inside,
                 )
 
 
-def _trips(loop: tf.Operation) -> int | None:
-    limit = loop.inputs[1]
-    most = tf.get_static_value(limit.op.inputs[0] if limit.op.type == "Max" else limit)  # as Keras's RNNs give it
-    return int(most.max()) if most is not None and most.max() > 0 else None
-
-
 def _obstacle(op: tf.Operation, place: str, on_cpu: bool) -> str | None:
+    """Return what keeps one op from XLA, as the end of a sentence."""
     if op.type.startswith(_CONVOLUTIONS):
         return "XLA's convolutions are slow on a CPU" if on_cpu else None
     if op.type in _FUSED_KERNELS:
@@ -128,11 +125,11 @@ def _obstacle(op: tf.Operation, place: str, on_cpu: bool) -> str | None:
         return "XLA would skip the step's tf.debugging checks"
     if op.type in ("StridedSlice", "Slice") and not all(map(_is_constant, op.inputs[1:])):
         return "XLA would hide an index out of range in a slice"
-    if op.type in _LOOPS and _trips(op) is None:
+    if op.type in _LOOPS and graphs.most_turns(op) is None:
         return "the step has a loop of unknown length"
     if op.type == "TopKV2" and not op.get_attr("sorted"):
         return "XLA would give an unsorted top_k in another order"
-    if op.type in ("ArgMax", "ArgMin") and xla_copy.origin(op.inputs[0]).op.type in _MAKING_TIES:
+    if op.type in ("ArgMax", "ArgMin") and copying.origin(op.inputs[0]).op.type in _MAKING_TIES:
         return f"XLA would break ties differently in {op.type}"
     if place == "top" and not all(map(_is_constant, xla_ops.shaping_inputs(op))):
         return f"the shape of a {op.type} depends on the data"

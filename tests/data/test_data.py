@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetrain import SafeTrainer, safe_dataset
 from safetrain.data import layout
 from safetrain.data.buffers import Buffers
-from safetrain.data.sources import Batching, data_of, open_feed
+from safetrain.data.inputs import Batching, data_of, open_feed
 from safetrain.errors import SafeTrainWarning
 from tests.zoo import Recorder, heap_mib, numbered
 

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 from safetrain import SafeTrainer, safe_dataset, shards
 from safetrain.data import lanes, stored
+from safetrain.data.inputs import Batching, data_of, open_feed
 from safetrain.data.lanes import Lanes
 from safetrain.data.shares import Sharing
-from safetrain.data.sources import Batching, data_of, open_feed
 from safetrain.data.table import Table
 from tests.data.test_data import epoch_rows
 from tests.zoo import Recorder, assert_identical, classifier, data, linear, numbered, twins

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from safetrain import SafeTrainer
-from safetrain.data.sources import Batching, seed_of_fit
+from safetrain.data.inputs import Batching, seed_of_fit
 from safetrain.errors import SafeTrainWarning
 from tests.zoo import Recorder
 

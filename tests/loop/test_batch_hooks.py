@@ -68,7 +68,7 @@ def test_a_tuner_gets_every_step_only_if_it_asks(watches):
 
     class Tuner(keras_tuner.RandomSearch):
         def on_epoch_end(self, trial, model, epoch, logs=None):
-            seen.append(safetrain.steps.shelf.Shelf.of(model).trainer.plan.watcher)
+            seen.append(safetrain.patching.router.KeptTrainer.of(model).plan.watcher)
 
     if watches:
         Tuner.on_batch_end = lambda *_, **__: None

@@ -120,9 +120,9 @@ def test_an_unedited_script_that_is_killed_ends_as_a_calm_run_does_and_has_a_pag
 def test_the_notebooks_extension_waits_for_keras_and_another_back_end_is_left_alone():
     code = (
         "import os, sys, safetrain; safetrain.load_ipython_extension(None); assert 'keras' not in sys.modules\n"
-        "import keras, numpy; from safetrain.steps.shelf import Shelf\n"
+        "import keras, numpy; from safetrain.patching.router import KeptTrainer\n"
         "def is_ours(): (m := keras.Sequential([keras.layers.Dense(1)])).predict_on_batch(numpy.ones((1, 1)))"
-        "; return Shelf.of(m).trainer is not None\n"
+        "; return KeptTrainer.of(m) is not None\n"
         "print(is_ours()); safetrain.unload_ipython_extension(None); print(is_ours())\n"
         "keras.backend.backend = lambda: 'jax'; safetrain.patch(); print(is_ours())"
     )

@@ -16,7 +16,7 @@ import tensorflow as tf
 import safetrain
 from safetrain._private import editions, keras_methods
 from safetrain.patching import numbering
-from safetrain.steps.shelf import Shelf
+from safetrain.patching.router import KeptTrainer
 from tests.zoo import FEATURES, assert_close, assert_identical, classifier, data, linear, no_keras_loop, reseed, twins
 
 X, Y = (each.astype("float32") for each in data(16))
@@ -38,7 +38,7 @@ def test_all_six_methods_give_the_results_of_keras_from_one_kept_trainer():
     theirs, ours = twins(linear)
     with safetrain.patch(jit=False):
         results = all_six(ours)
-        assert "jit=False" in str(Shelf.of(ours).trainer.plan)
+        assert "jit=False" in str(KeptTrainer.of(ours).plan)
     assert_close(results, all_six(theirs))
     assert no_keras_loop(ours)
 
@@ -48,11 +48,11 @@ def test_patching_twice_is_harmless_and_undoing_restores_everything():
     names = set(vars(model))
     first, second = safetrain.patch(), safetrain.patch()
     model.predict_on_batch(X)
-    trainer = Shelf.of(model).trainer
+    trainer = KeptTrainer.of(model)
     second.undo()
     second.undo()
     model.predict_on_batch(X)
-    assert Shelf.of(model).trainer is trainer
+    assert KeptTrainer.of(model) is trainer
     first.undo()
     assert keras.Model.train_on_batch.__code__ is before
     assert not any("safetrain" in name for name in set(vars(model)) - names)
@@ -66,10 +66,10 @@ def test_the_trainer_dies_with_its_model_and_is_in_no_copy():
         (model := classifier()).fit(X, Y, verbose=0)
         model.save("model.keras")
         for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), keras.saving.load_model("model.keras")):
-            assert Shelf.of(other).trainer is None
+            assert KeptTrainer.of(other) is None
             assert_identical(other.get_weights(), model.get_weights())
         assert b"safetrain" not in Path("model.keras").read_bytes()
-        alive = weakref.ref(model), weakref.ref(Shelf.of(model).trainer)
+        alive = weakref.ref(model), weakref.ref(KeptTrainer.of(model))
         del model
         gc.collect()
         assert [each() for each in alive] == [None, None]

@@ -14,7 +14,8 @@ from keras.optimizers import Adam, schedules
 from safetrain import CheckpointError, SafeTrainer
 from safetrain._private import graphs, models
 from safetrain.errors import SafeTrainWarning
-from safetrain.resume import computation, identity
+from safetrain.fingerprints import computation
+from safetrain.resume import identity
 from tests.zoo import FEATURES, assert_identical, data
 
 X, Y = (each.astype("float32") for each in data(8))

@@ -15,8 +15,7 @@ import safetrain
 from safetrain import RetraceError, SafeTrainer
 from safetrain._private import graphs
 from safetrain.errors import SafeTrainWarning
-from safetrain.state.closures import ClosureScan
-from safetrain.tracing.watching import Reads
+from safetrain.introspection.watcher import Watcher
 from tests.introspection import programs
 
 X = np.linspace(-1, 1, 24, dtype="float32").reshape(12, 2)
@@ -36,15 +35,15 @@ def _own_environment():
 )
 def test_the_analysis_sees_through_autographs_copies_of_the_code(tmp_path, read, change, matters):
     read, change = programs.load(tmp_path, read, change, in_function=len(read) % 2)
-    reads, nothing = Reads(), ClosureScan({})
+    reads = Watcher()
 
     def run(_):
         with reads.listening():
             graphs.with_autograph(read)()
-        return SimpleNamespace(function=SimpleNamespace(graph=tf.Graph()))
+        return SimpleNamespace(graph=tf.Graph())
 
-    reads.trace({"step": read}, nothing, run)
-    reads.keep(nothing)
+    reads.trace({"step": read}, [], run)
+    reads.keep()
     assert reads.change(thorough=True) is None
     change()
     assert bool(reads.change(thorough=False)) == matters
@@ -88,7 +87,7 @@ def test_a_trainer_sees_a_change_between_calls_between_epochs_and_between_steps(
 
 
 def test_a_trainer_looks_at_all_of_a_huge_array(monkeypatch):
-    monkeypatch.setattr("safetrain.state.reads.watches.COPIED_BYTES", 1000)
+    monkeypatch.setattr("safetrain.introspection.watches.COPIED_BYTES", 1000)
     table = np.zeros(1_000_000, "float32")
     trainer = SafeTrainer(train_step=lambda x: tf.reduce_sum(table))
     trainer.fit(X, **QUIET)
@@ -113,6 +112,23 @@ def test_a_tf_function_that_only_the_run_reveals_serves_no_stale_trace():
     assert step() == 1
     weights["beta"] = 2.0
     assert step() == 2
+
+
+def test_a_custom_gradient_that_only_an_outer_tape_runs_follows_its_values():
+    settings = {"scale": 2.0}
+
+    def scaled(upstream):
+        return settings["scale"] * upstream
+
+    @tf.custom_gradient
+    def passed_on(x):
+        return tf.identity(x), lambda upstream: scaled(upstream)
+
+    step, x = safetrain.step(lambda x: passed_on(x)), tf.Variable(1.0)
+    for settings["scale"] in (2.0, 3.0):
+        with tf.GradientTape() as tape:
+            y = step(x + 0)
+        assert tape.gradient(y, x) == settings["scale"]
 
 
 def test_each_object_that_is_passed_in_has_its_own_values():

@@ -14,7 +14,8 @@ import safetrain
 from safetrain import SafeTrainer
 from safetrain.data.layout import Layout, LeafSpec
 from safetrain.steps.runner import Runner
-from safetrain.tracing import plans
+from safetrain.tracing import planner
+from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 from safetrain.tracing.programs import Program, Undone
 from safetrain.tracing.trace import Trace
@@ -34,7 +35,7 @@ def calls(monkeypatch):
         return outputs
 
     monkeypatch.setattr(Program, "__call__", spy)
-    monkeypatch.setattr(plans.Budget, "spent", 0)
+    monkeypatch.setattr(planner.Budget, "spent", 0)
     return made
 
 
@@ -169,7 +170,7 @@ def test_a_trace_holds_the_same_ops_whatever_the_plan():
         def body(x):
             return tf.gather(x, tf.cast(tf.random.stateless_uniform([], [1, 2]), "int32"))
 
-        graph = Trace(body, Layout(None, (LeafSpec(tf.float32, (4,)),)), jit).function.graph
+        graph = Trace(body, Layout(None, (LeafSpec(tf.float32, (4,)),)), jit, Device()).function.graph
         return [op.node_def for op in graph.get_operations()]
 
     assert ops(Jit.AUTO) == ops(Jit.ON) == ops(Jit.OFF)

@@ -14,7 +14,7 @@ from safetrain import SafeTrainer
 from safetrain._private import graphs
 from safetrain.runs import parcel
 from safetrain.tracing import programs
-from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.devices import Device
 from tests.trainer import test_parity
 from tests.zoo import assert_close, classifier, data, twins
 
@@ -117,10 +117,10 @@ def test_a_device_scope_is_honoured(monkeypatch):
     places, adopt = set(), graphs.adopt
     monkeypatch.setattr(graphs, "adopt", lambda *given: places.add(graphs.requested_device()) or adopt(*given))
     with tf.device("CPU:0"):
-        assert not has_gpu()
+        assert not Device.current().is_gpu
         batches = itertools.cycle([(X[:8], Y[:8]), (X[:4], Y[:4])])
         SafeTrainer(classifier()).fit(batches, steps_per_epoch=9, shuffle=False, verbose=0)
-    assert has_gpu() and len(places) == 1 and places.pop().endswith("CPU:0")
+    assert Device.current().is_gpu and len(places) == 1 and places.pop().endswith("CPU:0")
 
 
 def plan_of_a_step_function(steps):

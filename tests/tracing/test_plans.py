@@ -12,7 +12,8 @@ from safetrain import RetraceError, SafeTrainer, metal
 from safetrain.data.layout import Layout, LeafSpec
 from safetrain.errors import SafeTrainWarning
 from safetrain.steps.runner import Runner
-from safetrain.tracing import plans, xla_rule
+from safetrain.tracing import planner, xla_rule
+from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 from safetrain.tracing.trace import Trace
 from tests.zoo import CLASSES, assert_close, assert_identical, classifier, data, linear, twins
@@ -70,7 +71,7 @@ def test_without_xla_the_weights_are_keras_own_bit_for_bit():
 
 def verdict(body, *shapes):
     forms = tuple(LeafSpec(tf.float32, shape) for shape in shapes or [(4, 3)])
-    return Trace(body, Layout(None, forms), Jit.AUTO).verdict
+    return Trace(body, Layout(None, forms), Jit.AUTO, Device()).verdict
 
 
 def index(x):
@@ -139,7 +140,7 @@ def test_auto_compiles_only_once_the_runs_are_long_enough_and_says_why():
 
 
 def test_past_the_process_budget_auto_uses_the_graph_and_says_so_once(long_runs, monkeypatch):
-    monkeypatch.setattr(plans.Budget, "PROGRAMS", 1)
+    monkeypatch.setattr(planner.Budget, "PROGRAMS", 1)
     trainers = [SafeTrainer(linear()) for _ in range(3)]
     with pytest.warns(SafeTrainWarning, match="never frees") as warned:
         for trainer in trainers:

@@ -8,8 +8,8 @@ from keras import layers
 
 from safetrain import SafeTrainer
 from safetrain._private import graphs
+from safetrain.data.inputs import Batching, data_of, open_feed
 from safetrain.data.layout import STACK_BYTES
-from safetrain.data.sources import Batching, data_of, open_feed
 from tests.zoo import assert_close, assert_identical
 
 RANDOM = np.random.default_rng(0)

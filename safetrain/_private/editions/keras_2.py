@@ -110,10 +110,10 @@ class Keras2(Edition):
         return getattr(model, _COUNTERS.get(step, ""), None)
 
     @contextlib.contextmanager
-    def tracing(self, draws: Draws) -> Iterator[None]:
-        """Its dropout draws with stateful ops, and its LSTM and GRU hide in functions that only cuDNN has a use for."""
+    def tracing(self, draws: Draws, *, on_gpu: bool) -> Iterator[None]:
+        """Hold its dropout's random state in variables, and unwrap its LSTM and GRU unless cuDNN can take them."""
         with draws.in_variables(), contextlib.ExitStack() as stack:
-            if not tf.config.list_logical_devices("GPU"):
+            if not on_gpu:
                 stack.enter_context(scopes.patched(Keras2, _inline_recurrent_layers))
                 stack.enter_context(scopes.marked(Keras2, tf.compat.v1.get_default_graph()))
             yield

@@ -154,7 +154,7 @@ class Edition:
         """Return the variable in which callbacks expect the count of one call's steps."""
         return None
 
-    def tracing(self, draws: Draws) -> Scope:
+    def tracing(self, draws: Draws, *, on_gpu: bool) -> Scope:
         """Return the scope in which a step's body is traced."""
         return contextlib.nullcontext()
 

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.state.variables import raw
 from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_stock
+from safetrain.variables import raw
 
 _KINDS = (keras.optimizers.Adam, keras.optimizers.AdamW)
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,14 +65,6 @@ class Choice:
         """Return what is left for a step that is compiled whole."""
         return self.within(Choice(tuple(rewrite.name for rewrite in REWRITES if rewrite.suits_xla)))
 
-    def to_stored(self) -> dict[str, Any]:
-        return {"rewrites": list(self.names), "rewrites compile": self.compiles}
-
-    @classmethod
-    def from_stored(cls, plan: Mapping[str, Any]) -> "Choice":
-        """Read one of a checkpoint's plans. Those of 0.1.0 have no rewrites."""
-        return cls(tuple(plan.get("rewrites", ())), plan.get("rewrites compile", False))
-
 
 @contextlib.contextmanager
 def rewriting(choice: Choice) -> Iterator[Site]:
@@ -96,7 +88,7 @@ def _install() -> Callable[[], None]:
 
 
 def _is_untouched(function: Any) -> bool:
-    """A program may have put its own function there. `functools.wraps` hides a wrapper's module, not its globals."""
+    """Tell whether a function is still the library's. `functools.wraps` hides a wrapper's module, not its globals."""
     return inspect.isfunction(function) and function.__globals__["__name__"].startswith(_LIBRARIES)
 
 
@@ -118,7 +110,7 @@ def _stand_in(rewrite: Rewrite, original: Callable[..., Any]) -> Callable[..., A
 
 
 def _fits(rewrite: Rewrite, args: Any, kwargs: Any) -> bool:
-    """A later Keras may pass an argument that the rewrite knows nothing of."""
+    """Tell whether the rewrite takes these arguments. A later Keras may pass one that it knows nothing of."""
     try:
         inspect.signature(rewrite.apply).bind(None, None, *args, **kwargs)
     except TypeError:

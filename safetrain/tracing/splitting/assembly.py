@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.splitting.copying import Values, copy_ops, from_shapes, inputs_of, note, reads_only_a_shape
+from safetrain.tracing.copying import Values, copy_ops, from_shapes, inputs_of, note, reads_only_a_shape
 from safetrain.tracing.splitting.division import Coupling, Division, Sharing
 
 Part = Callable[[Any, Any], list[tf.Tensor]]

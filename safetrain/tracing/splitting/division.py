@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.splitting.copying import ancestors, reads_only_a_shape
+from safetrain.tracing.copying import ancestors, reads_only_a_shape
 from safetrain.tracing.splitting.rows import Rows, UnsplittableError
 
 _ADDING_OVER_ROWS = (

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from safetrain.tracing.devices import has_gpu
+from safetrain.tracing.devices import Device
 from safetrain.tracing.splitting.assembly import Assembly
 from safetrain.tracing.splitting.division import Division
 
@@ -40,7 +40,8 @@ def disagreement(division: Division) -> str | None:
     is_gradient = np.array([each.op in division.backward for each in results])
     floor = _SHARE_OF_THE_LARGEST * is_gradient * sizes[is_gradient].max(initial=0) + 1e-6
     is_half = any(each.dtype in (tf.float16, tf.bfloat16) for op in division.in_loop for each in op.outputs)
-    tolerance = 5e-2 if is_half else 1e-2 if has_gpu() else 3e-4  # a GPU multiplies float32 with fewer digits
+    # A GPU multiplies float32 with fewer digits.
+    tolerance = 5e-2 if is_half else 1e-2 if Device.current().is_gpu else 3e-4
     if (gaps > tolerance * (sizes + floor)).any():
         return "its rows depend on each other: a few rows gave another result in parts than together"
     return None

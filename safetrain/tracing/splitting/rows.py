@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.data.layout import Layout, LeafSpec
-from safetrain.state.variables import remember
-from safetrain.tracing.splitting.copying import ancestors, copy_ops, inputs_of, running_ops
+from safetrain.data.layout import Layout, LeafSpec, is_batched
+from safetrain.tracing.copying import ancestors, copy_ops, inputs_of, running_ops
 from safetrain.tracing.trace import Trace
+from safetrain.variables import remember
 
 Shape = tuple[int, ...]
 
@@ -63,7 +63,7 @@ class Rows:
         rng = np.random.default_rng(0)
 
         def draw(spec: LeafSpec) -> np.ndarray:
-            sizes = (rows, *spec.shape[1:]) if is_batched(spec, self.example) else spec.shape
+            sizes = (rows, *spec.shape[1:]) if is_batched(spec, self.example.rows) else spec.shape
             shape = [size or 0 for size in sizes]
             fractions = np.asarray(rng.uniform(0.1, 0.9, shape))
             if spec.dtype == tf.string:
@@ -106,22 +106,18 @@ class Rows:
 
         once = self.made_up(self.unit)
         twice = [
-            np.concatenate([array, array]) if is_batched(spec, self.example) else array
+            np.concatenate([array, array]) if is_batched(spec, self.example.rows) else array
             for array, spec in zip(once, self.example.specs, strict=True)
         ]
         few, more = ([tuple(shape.numpy().tolist()) for shape in run] for run in self.try_out(shapes, [once, twice]))
         return {tensor.name: pair for tensor, pair in zip(unknown, zip(few, more, strict=True), strict=True)}
 
 
-def is_batched(spec: LeafSpec, layout: Layout) -> bool:
-    return bool(spec.shape) and spec.shape[0] == layout.rows
-
-
 def with_open_rows(traced: Layout, example: Layout) -> Layout:
     """Return the layout that was traced for `example`, with its batch axis left open."""
     leaves = (
         leaf._replace(shape=(None, *leaf.shape[1:]))
-        if isinstance(leaf, LeafSpec) and isinstance(real, LeafSpec) and is_batched(real, example)
+        if isinstance(leaf, LeafSpec) and is_batched(real, example.rows)
         else leaf
         for leaf, real in zip(traced.leaves, example.leaves, strict=True)
     )

@@ -5,10 +5,11 @@ import tensorflow as tf
 
 from safetrain.data import nests
 from safetrain.data.layout import Layout, LeafSpec
-from safetrain.state.variables import raw
+from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 from safetrain.tracing.rewrites.catalogue import NAMES, Choice
 from safetrain.tracing.trace import Trace
+from safetrain.variables import raw
 
 
 def normal(rng, *shape):
@@ -51,7 +52,7 @@ def compare(body, inputs, variables=(), *, compiles=True, open_axes=(), calls=1,
     for choice in (Choice(), Choice(NAMES, compiles)):
         for variable, value in zip(variables, before):
             variable.assign(value)
-        trace = Trace(lambda batch: body(*batch), layout, Jit.OFF, rewrites=choice)
+        trace = Trace(lambda batch: body(*batch), layout, Jit.OFF, Device(), rewrites=choice)
         outputs = [each.numpy() for _ in range(calls) for each in trace(tensors)]
         results.append([*outputs, *(each.numpy() for each in variables)])
     for theirs, ours in zip(*results, strict=True):

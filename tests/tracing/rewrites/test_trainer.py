@@ -103,7 +103,7 @@ def test_clusters_use_only_ops_that_are_tested_under_xla_and_serve_a_step_compil
 
 
 def test_a_gpu_gets_no_rewrites(monkeypatch):
-    monkeypatch.setattr(base, "has_gpu", lambda: True)
+    monkeypatch.setattr(base.Device, "current", lambda: base.Device(is_gpu=True))
     (trainer := SafeTrainer(normed())).fit(X, Y, **FIT)
     assert trainer.plan.rewrites == ()
 

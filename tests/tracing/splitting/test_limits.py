@@ -12,7 +12,6 @@ from safetrain import MemoryLimitError, SafeTrainer, memory_usage
 from safetrain.errors import SafeTrainWarning
 from safetrain.memory import MemoryGuard
 from safetrain.steps import sizing
-from safetrain.steps.runner import Runner
 from safetrain.tracing import footprint
 from tests.tracing.splitting.test_same_result import COUPLED, TARGETS, X, regressor
 from tests.zoo import FEATURES, assert_close, assert_identical, twins
@@ -147,16 +146,18 @@ def test_a_checkpoint_pins_the_split(room):
 @pytest.fixture
 def small_device(monkeypatch):
     """A device that runs out of memory on more than 8 rows, but only once it has changed the weights."""
-    run_traced = Runner._run_traced
+    run = sizing.Sizer.run
 
-    def run(runner, trace, chunk, xla):
-        outputs = list(run_traced(runner, trace, chunk, xla))
-        split = runner.sizer.latest
-        if (split.rows if split else chunk.layout.rows) > 8:
-            raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
-        return iter(outputs)
+    def run_on_it(sizer, whole, layout, steps):
+        def steps_on_it(trace):
+            outputs = list(steps(trace))
+            if (sizer.latest.rows if sizer.latest else layout.rows) > 8:
+                raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+            return iter(outputs)
 
-    monkeypatch.setattr(Runner, "_run_traced", run)
+        return run(sizer, whole, layout, steps_on_it)
+
+    monkeypatch.setattr(sizing.Sizer, "run", run_on_it)
 
 
 def test_a_device_that_runs_out_gets_smaller_parts(small_device):

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safetrain.state.authorship import Authorship
-from safetrain.state.reads import watches
-from safetrain.state.reads.calls import Recorder
-from safetrain.state.reads.walk import Walk
+from safetrain.introspection import watches
+from safetrain.introspection.authorship import packages_of
+from safetrain.introspection.calls import CallRecorder
+from safetrain.introspection.reads import ReadFinder
 from tests.introspection import programs
 
 
@@ -27,8 +27,8 @@ def _own_environment():
 
 
 def watches_of(function):
-    authorship = Authorship([function])
-    recorder, walk = Recorder(authorship), Walk(authorship)
+    packages = packages_of([function])
+    recorder, walk = CallRecorder(packages), ReadFinder(packages)
     with recorder.listening():
         function()
     walk.run({"step": function}, recorder.finish())

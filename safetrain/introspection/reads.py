@@ -1,4 +1,4 @@
-"""From the calls that were recorded to watches on all that they read."""
+"""Follows the expressions of recorded calls through the live objects, and puts a watch on each value that they read."""
 
 import collections
 import functools
@@ -8,22 +8,22 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from safetrain.state.authorship import Authorship
-from safetrain.state.reads import lookups, watches
-from safetrain.state.reads.calls import Call
-from safetrain.state.reads.expressions import Analysis, Expression, Link, analyse
-from safetrain.state.reads.lookups import MISSING, PLAIN, Lookup
-from safetrain.state.reads.watches import Place, Watch
+from safetrain.introspection import lookups, watches
+from safetrain.introspection.authorship import is_users
+from safetrain.introspection.bytecode import CALLED_ON_EVERY_STEP, Link, with_inner_code
+from safetrain.introspection.calls import RecordedCall
+from safetrain.introspection.expressions import Analysis, Expression, analyse
+from safetrain.introspection.lookups import MISSING, PLAIN, Lookup
+from safetrain.introspection.watches import Watch, WatchKey
 
 _WRITERS = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "update"}
 _ARRAY_FACTS = {"shape", "dtype", "ndim", "size", "nbytes"}
 _READ_ALL_ATTRIBUTES = {"vars", "asdict", "astuple", "replace", "copy", "deepcopy"}
-_CALL_ON_EVERY_STEP = {"numpy_function", "py_function"}
 _ITEMS_WATCHED_SINGLY = 256
 # Limits on what merely lies inside a container that was read, and may be the data set.
 _MOST_UNNAMED_ITEMS = 10_000
@@ -32,22 +32,24 @@ _MOST_UNNAMED_BYTES = 1 << 20
 _library_attribute, _library_item = lookups.by_library(getattr), lookups.by_library(operator.getitem)
 
 
-class Walk:
-    """A walk that follows each expression of each call as far as it can.
+class ReadFinder:
+    """A finder of all that some calls have read. It follows each expression of each call as far as it can.
 
     Where the trail is lost, as when an object is returned or put in a list, that object is *loose*: all its items
     count as read, and so does each attribute whose name the code reads of something unknown.
     """
 
-    def __init__(self, authorship: Authorship) -> None:
-        self.watches: dict[Place, Watch] = {}
-        self._is_users = authorship.is_users
+    def __init__(self, own_packages: Collection[str]) -> None:
+        self.watches: dict[WatchKey, Watch] = {}
+        self._is_users = functools.partial(is_users, own_packages=own_packages)
+        self._attribute_names = functools.partial(lookups.attribute_names, own_packages=own_packages)
+        self._users_classes = functools.partial(lookups.users_classes, own_packages=own_packages)
         self._loose: dict[int, tuple[str, Any]] = {}
         self._loose_names: set[str] = set()
         self._unvisited: collections.deque[tuple[str, Any, bool]] = collections.deque()
         self._visited: dict[tuple[int, bool], Any] = {}
         self._names: dict[int, tuple[str, Any]] = {}
-        self._postponed: dict[int, list[tuple[Call, Analysis, Expression]]] = collections.defaultdict(list)
+        self._postponed: dict[int, list[tuple[RecordedCall, Analysis, Expression]]] = collections.defaultdict(list)
         self._received: set[tuple[int, str]] = set()
         self._spare_items = _MOST_UNNAMED_ITEMS
 
@@ -63,19 +65,26 @@ class Walk:
         """Tell whether the trace holds a constant that may be this array."""
         return False
 
+    def functions_called_later(self) -> list[Any]:
+        """Return the functions that haven't run yet, but whose results will become a part of the trace."""
+        return []
+
     def meet(self, name: str, value: Any) -> None:
         """Called once for each object on the way, for a subclass to watch what a library reads of it."""
 
-    def run(self, roots: Mapping[str, Any], calls: Sequence[Call], copied_names: Iterable[str] = ()) -> None:
+    def run(self, roots: Mapping[str, Any], calls: Sequence[RecordedCall], copied_names: Iterable[str] = ()) -> None:
+        """Fill `watches`. The `roots` give their names to what is read of them."""
         self._received = {(id(each()), call.code.co_name) for call in calls for each in call.values.values()}
         for name, root in roots.items():
             self.reach(name, root)
+            self.let_loose(name, root)  # a caller may have put it in a list
         inner_names = frozenset(copied_names)
         for call in calls:
             analysis = analyse(call.code, inner_names if call.is_copy else frozenset())
             self._loose_names |= analysis.loose_names
             for expression in analysis.expressions:
                 self._read(call, analysis, expression)
+        self._read_uncalled(self.functions_called_later())
         self._settle()
 
     def watch(self, name: str, holder: Any, lookup: Lookup, key: Any) -> Any:
@@ -90,13 +99,27 @@ class Walk:
         return value
 
     def let_loose(self, name: str, value: Any, *, named: bool = True) -> None:
+        """Count a value as read in unknown ways."""
         if not (isinstance(value, PLAIN) or value is MISSING or (id(value), named) in self._visited):
             self._visited[id(value), named] = value
             self._unvisited.append((name, value, named))
 
-    def _read(self, call: Call, analysis: Analysis, expression: Expression) -> Any:
+    def _read_uncalled(self, functions: list[Any]) -> None:
+        """Watch all that these functions, and the user's functions that they name, would read if they ran."""
+        done = set()
+        for function in filter(self._is_users_function, functions):  # which grows as the loop goes
+            if function not in done:
+                done.add(function)
+                code = function.__code__
+                cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+                call = RecordedCall(code, function.__globals__, {}, cells)
+                analysis = analyse(code, frozenset(each.co_name for each in with_inner_code(code)))
+                self._loose_names |= analysis.loose_names
+                functions += [self._read(call, analysis, expression) for expression in analysis.expressions]
+
+    def _read(self, call: RecordedCall, analysis: Analysis, expression: Expression) -> Any:
         """Watch what an expression reads. Return its value, if that is certain."""
-        if expression.callee in _CALL_ON_EVERY_STEP:
+        if expression.callee in CALLED_ON_EVERY_STEP:
             return MISSING
         name, value = self._root(call, expression)
         is_certain = expression.scope != "local" or expression.root not in analysis.assigned
@@ -120,7 +143,7 @@ class Walk:
         self._use(call, expression, name, value)
         return value if is_certain else MISSING
 
-    def _root(self, call: Call, expression: Expression) -> tuple[str, Any]:
+    def _root(self, call: RecordedCall, expression: Expression) -> tuple[str, Any]:
         root = expression.root
         if expression.scope == "global":
             return root, self.watch(root, call.namespace, lookups.item, root) if root in call.namespace else MISSING
@@ -137,11 +160,11 @@ class Walk:
         return self._names.get(id(value), (root,))[0], value
 
     def _may_hold(self, argument: Any) -> bool:
-        """A list or a dict can't be held weakly, so an argument counts only once it is known to come from outside."""
+        """Tell whether a watch may refer to an argument: it can be held weakly, or is known to come from outside."""
         is_weak = isinstance(lookups.reference(argument), weakref.ref)
         return is_weak or isinstance(argument, PLAIN) or id(argument) in self._names
 
-    def _lose_trail(self, call: Call, analysis: Analysis, links: Sequence[Link]) -> None:
+    def _lose_trail(self, call: RecordedCall, analysis: Analysis, links: Sequence[Link]) -> None:
         for link in links:
             if link.kind == "attribute":
                 self._loose_names.add(link.key)
@@ -149,6 +172,7 @@ class Walk:
                 self._read(call, analysis, link.key)
 
     def reach(self, name: str, value: Any) -> None:
+        """Note an object that is on the way, and its name."""
         if isinstance(value, PLAIN) or id(value) in self._names:
             return
         self._names[id(value)] = name, value
@@ -159,7 +183,7 @@ class Walk:
         elif isinstance(value, (staticmethod, classmethod)):
             self.reach(name, value.__func__)
         elif isinstance(value, types.FunctionType) and self._is_users(value):
-            for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
+            for default in lookups.defaults(value).values():
                 self.reach(f"{name}'s default", default)
 
     def _take(self, name: str, value: Any, link: Link) -> tuple[str, Any] | None:
@@ -206,14 +230,13 @@ class Walk:
             return path, self.watch(path, value, lookups.attribute, key)
         # A method or a property. If it is the user's, then its call was recorded.
         self.reach(path, found)
-        kinds = (value if isinstance(value, type) else type(value)).__mro__
-        if any(key in vars(kind) and self._is_users(kind) for kind in kinds):
+        if any(key in vars(kind) for kind in self._users_classes(value)):
             self.watch(path, value, lookups.attribute, key)
         elif key not in _WRITERS:
             self.let_loose(name, value)
         return None
 
-    def _use(self, call: Call, expression: Expression, name: str, value: Any) -> None:
+    def _use(self, call: RecordedCall, expression: Expression, name: str, value: Any) -> None:
         callee = expression.callee
         if expression.use == "unread" or (id(value), callee) in self._received or isinstance(value, PLAIN):
             return
@@ -235,13 +258,6 @@ class Walk:
         for key in keys:
             if taken := self._take(name, value, Link("attribute", key)):
                 self.let_loose(*taken)
-
-    def _attribute_names(self, value: Any) -> list[str]:
-        names = [*lookups.own_attributes(value), *(key for kind in self._users_classes(value) for key in vars(kind))]
-        return [key for key in names if isinstance(key, str) and not key.startswith("__")]
-
-    def _users_classes(self, value: Any) -> list[type]:
-        return [kind for kind in (value if isinstance(value, type) else type(value)).__mro__ if self._is_users(kind)]
 
     def _is_users_function(self, value: Any) -> bool:
         return inspect.isfunction(value) and self._is_users(value)
@@ -354,7 +370,7 @@ class Walk:
 
 
 def _is_long(container: Any) -> bool:
-    """A library's container may read a file for each item."""
+    """Tell whether a library's container is too long to watch, as it may read a file for each item."""
     count = lookups.by_library(lambda each, _: len(each))(container, None)
     return count is MISSING or count > _ITEMS_WATCHED_SINGLY
 

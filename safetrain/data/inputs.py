@@ -1,9 +1,9 @@
-"""From the data arguments of `fit`, `evaluate` and `predict` to a feed."""
+"""Tells the kinds of input apart, and opens each as a feed."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -15,12 +15,12 @@ from safetrain._private.editions.behaviour import KerasBehaviour, LoaderOptions
 from safetrain.data.arrays import ArraySource
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
-from safetrain.data.chunks import Source
 from safetrain.data.datasets import DatasetSource
-from safetrain.data.feed import Feed, Laps
+from safetrain.data.feed import EpochRules, Feed
 from safetrain.data.pipeline import require_a_full_batch
 from safetrain.data.py_datasets import PyDatasetSource
 from safetrain.data.shares import Sharing
+from safetrain.data.source import Source
 from safetrain.data.streams import GeneratorSource, LoaderSource, NoData, PaddedSource, Prepare
 from safetrain.data.table import Table
 from safetrain.data.weights import ClassWeights
@@ -55,6 +55,58 @@ class Batching:
     epochs: int = 1
 
 
+@dataclass(frozen=True)
+class StreamKind:
+    """A kind of input that is already batched. It prints as its name."""
+
+    name: str
+    matches: Callable[[Any], bool]
+    open: Callable[[Any, Prepare, Batching], Source]
+    batches_are: Literal["tensors", "tuples", "anything", "tuples or one array"]
+    """What Keras 3 takes from it: nests of tensors as they are, or some forms of (x, y, sample_weight)."""
+    takes_class_weight: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _open_py_dataset(data: Any, prepare: Prepare, how: Batching) -> Source:
+    seed = undrawn_seed(data, how.loading) if how.seed is None else how.seed
+    return PyDatasetSource(data, prepare, bool(how.shuffle), seed, how.training, how.loading)
+
+
+def _is_loader(value: Any) -> bool:
+    return any(
+        kind.__name__ in ("DataLoader", "MapDataset", "IterDataset") and kind.__module__.startswith(("torch", "grain"))
+        for kind in type(value).__mro__
+    )
+
+
+_STREAM_KINDS = (
+    StreamKind(
+        "tf.data.Dataset",
+        lambda value: isinstance(value, (tf.data.Dataset, tf.distribute.DistributedDataset)),
+        lambda data, prepare, _: DatasetSource(data, prepare),
+        "tensors",
+        takes_class_weight=True,
+    ),
+    StreamKind(
+        "PyDataset",
+        lambda value: isinstance(value, kinds.Sequence),
+        _open_py_dataset,
+        "tuples or one array",
+        takes_class_weight=True,
+    ),
+    StreamKind("data loader", _is_loader, lambda data, prepare, _: LoaderSource(data, prepare), "anything"),
+    StreamKind(
+        "generator",
+        lambda value: isinstance(value, Iterator),
+        lambda data, prepare, _: GeneratorSource(data, prepare),
+        "tuples",
+    ),
+)
+
+
 def data_of(
     x: Any,
     y: Any = None,
@@ -76,20 +128,13 @@ def data_of(
     return x
 
 
-def stream_kind(x: Any) -> str | None:
-    if isinstance(x, (tf.data.Dataset, tf.distribute.DistributedDataset)):
-        return "tf.data.Dataset"
-    if isinstance(x, kinds.Sequence):
-        return "PyDataset"
-    for kind in type(x).__mro__:
-        if kind.__name__ in ("DataLoader", "MapDataset", "IterDataset") and kind.__module__.startswith(
-            ("torch", "grain")
-        ):
-            return "data loader"
-    return "generator" if isinstance(x, Iterator) else None
+def stream_kind(x: Any) -> StreamKind | None:
+    """Return the kind of an input that is already batched; None for arrays."""
+    return next((kind for kind in _STREAM_KINDS if kind.matches(x)), None)
 
 
 def is_shuffled_here(data: Any) -> bool:
+    """Tell whether `shuffle=True` applies to an input, or it sets its own order."""
     return isinstance(data, Table) or (isinstance(data, kinds.Sequence) and editions.of(data).length(data) is not None)
 
 
@@ -114,18 +159,19 @@ def open_feed(data: Any, how: Batching) -> Feed:
         NoData() if data is None else _arrays(data, how, steps, cap) if isinstance(data, Table) else _stream(data, how)
     )
     look_ahead = _LOOK_AHEAD_TO_PAD if how.buckets else _LOOK_AHEAD
-    return Feed(source, cap, _laps(source, cap, how), look_ahead=look_ahead, sharing=how.sharing)
+    return Feed(source, cap, _epoch_rules(source, cap, how), look_ahead=look_ahead, sharing=how.sharing)
 
 
-def _laps(source: Source, cap: int | None, how: Batching) -> Laps:
+def _epoch_rules(source: Source, cap: int | None, how: Batching) -> EpochRules:
+    """Return how this edition's own methods would cut such a source into epochs."""
     is_dataset = isinstance(source, DatasetSource)
     if not how.behaviour.runs_out:
-        return Laps(rewinds=not how.training)
+        return EpochRules(rewinds=not how.training)
     if not how.training or isinstance(source, PyDatasetSource) or (is_dataset and cap in (None, source.batches)):
-        return Laps(rewinds=True, keeps_length=is_dataset and source.batches is None, ends_fit=True)
+        return EpochRules(rewinds=True, keeps_length=is_dataset and source.batches is None, ends_fit=True)
     if source.rows is not None:  # arrays are repeated once for each epoch, and the epochs cut from that
-        return Laps(wraps=bool(cap), most=how.epochs, ends_fit=True)
-    return Laps(most=1 if is_dataset else None, ends_fit=True)
+        return EpochRules(wraps=bool(cap), most_passes=how.epochs, ends_fit=True)
+    return EpochRules(most_passes=1 if is_dataset else None, ends_fit=True)
 
 
 def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> Source:
@@ -164,11 +210,12 @@ def _say_if_chunks_are_too_large(table: Table) -> None:
 
 def _stream(data: Any, how: Batching) -> Source:
     kind = stream_kind(data)
+    assert kind is not None
     if isinstance(data, tf.distribute.DistributedDataset):
         data = _undistributed(data)
     if how.drop_remainder:
         raise ValueError(f"`drop_remainder` applies to arrays, and a {kind} is already batched. Drop it there.")
-    if how.class_weight is not None and kind in ("generator", "data loader") and not how.behaviour.combines_weights:
+    if how.class_weight is not None and not kind.takes_class_weight and not how.behaviour.combines_weights:
         raise ValueError(f"`class_weight` can't be used with a {kind}. Have it yield (x, y, sample_weight).")
     # Keras warns of its default too, but a hand-written loop never had one.
     is_remarked_on = how.shuffle_was_passed or (how.behaviour.warns_of_shuffle and not how.for_function)
@@ -178,13 +225,7 @@ def _stream(data: Any, how: Batching) -> Source:
             UserWarning,
         )
     padder = Padder(how.buckets, getattr(data, "element_spec", ())) if how.buckets else None
-    prepare = Prepare(_converter(kind, how), padder)
-    if kind == "PyDataset":
-        seed = undrawn_seed(data, how.loading) if how.seed is None else how.seed
-        return PyDatasetSource(data, prepare, bool(how.shuffle), seed, how.training, how.loading)
-    if kind == "tf.data.Dataset":
-        return DatasetSource(data, prepare)
-    return GeneratorSource(data, prepare) if kind == "generator" else LoaderSource(data, prepare)
+    return kind.open(data, Prepare(_converter(kind, how), padder), how)
 
 
 def _undistributed(data: tf.distribute.DistributedDataset) -> tf.data.Dataset:
@@ -196,17 +237,18 @@ def _undistributed(data: tf.distribute.DistributedDataset) -> tf.data.Dataset:
     return original
 
 
-def _converter(kind: str | None, how: Batching) -> Callable[[Any], Batch]:
+def _converter(kind: StreamKind, how: Batching) -> Callable[[Any], Batch]:
+    """Return the function that checks one of the user's batches, and gives it the form that the step takes."""
     weights = None if how.class_weight is None else ClassWeights(how.class_weight, how.behaviour)
-    repacks = how.behaviour.repacks_batches and kind != "tf.data.Dataset"
+    repacks = how.behaviour.repacks_batches and kind.batches_are != "tensors"
 
     def convert(batch: Any) -> Batch:
         if repacks:
             batch = keras.utils.pack_x_y_sample_weight(*keras.utils.unpack_x_y_sample_weight(batch))
-        elif not how.for_function and kind != "tf.data.Dataset":
-            if kind == "PyDataset" and not isinstance(batch, (tuple, list, Mapping)):
+        elif not how.for_function and kind.batches_are != "tensors":
+            if kind.batches_are == "tuples or one array" and not isinstance(batch, (tuple, list, Mapping)):
                 batch = (batch,)
-            if (kind == "generator" and not isinstance(batch, tuple)) or (
+            if (kind.batches_are == "tuples" and not isinstance(batch, tuple)) or (
                 isinstance(batch, (tuple, list)) and not 1 <= len(batch) <= 3
             ):
                 found = (

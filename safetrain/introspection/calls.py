@@ -4,18 +4,18 @@ import contextlib
 import gc
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from safetrain.state.authorship import Authorship
-from safetrain.state.reads.lookups import Reference, reference
+from safetrain.introspection.authorship import is_users
+from safetrain.introspection.lookups import Reference, reference
 
 Hook = Callable[[types.FrameType, str, Any], None]
 
 
 @dataclass
-class Call:
+class RecordedCall:
     """One call of a function of the user's, with the values that it could reach."""
 
     code: types.CodeType
@@ -28,13 +28,13 @@ class Call:
     """Whether a converted copy ran in its place, and so in place of the functions inside it."""
 
 
-class Recorder:
-    """The collector of the calls on each thread that is `listening`."""
+class CallRecorder:
+    """A collector of the calls of the user's functions, on each thread that is `listening`."""
 
-    def __init__(self, authorship: Authorship) -> None:
-        self._authorship = authorship
+    def __init__(self, own_packages: Collection[str]) -> None:
+        self._own_packages = own_packages
         self._library_files: set[str] = set()
-        self._calls: dict[Any, tuple[Call, dict[str, Any], Any]] = {}
+        self._calls: dict[Any, tuple[RecordedCall, dict[str, Any], Any]] = {}
         self._enclosing: list[types.FrameType] = []
         self.copied_names: set[str] = set()
         """The names of the converted functions that ran."""
@@ -49,11 +49,11 @@ class Recorder:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Use whichever of Python's two hooks is free, as a debugger, coverage or a profiler may have the other."""
-        with _tracing(self._note) if sys.gettrace() is None else _profiling(self._note):
+        """Record this thread's calls in the block. A debugger or coverage keeps its hook, if the profiler's will do."""
+        with _profiling(self._note) if sys.gettrace() and _can_share_the_profiler() else _tracing(self._note):
             yield
 
-    def finish(self) -> list[Call]:
+    def finish(self) -> list[RecordedCall]:
         """Return the calls. What only the recording kept alive is let go."""
         young = {id(cell) for frame in self._enclosing for cell in _cells(frame)[0]}
         for call, values, source in self._calls.values():
@@ -68,14 +68,14 @@ class Recorder:
     def _note(self, frame: types.FrameType, event: str, _: Any) -> None:
         if frame.f_code.co_filename in self._library_files or event != "call":
             return
-        code, namespace = frame.f_code, frame.f_globals
+        code, namespace, original = frame.f_code, frame.f_globals, None
         source: Any = frame if code.co_freevars else None
         if is_copy := self.is_copy(code):
             self.copied_names.add(code.co_name)
             if (original := self.original(frame)) is None:
                 return
             code, namespace, source = original.__code__, original.__globals__, original.__closure__
-        if not self._authorship.is_users_code(code, namespace):
+        if not is_users(original or frame, self._own_packages):
             if code.co_filename != "<string>":
                 self._library_files.add(code.co_filename)
             return
@@ -84,7 +84,7 @@ class Recorder:
         values = dict(frame.f_locals) if code.co_name != "<module>" else {}
         # Two closures of one function may hold equal values in cells of their own.
         key = id(code), id(namespace), id(source), *map(id, values.values())
-        self._calls.setdefault(key, (Call(code, namespace, {}, is_copy=is_copy), values, source))
+        self._calls.setdefault(key, (RecordedCall(code, namespace, {}, is_copy=is_copy), values, source))
 
 
 def _cells(frame: types.FrameType) -> tuple[list[types.CellType], list[types.CellType]]:
@@ -96,20 +96,24 @@ def _cells(frame: types.FrameType) -> tuple[list[types.CellType], list[types.Cel
 
 @contextlib.contextmanager
 def _tracing(hook: Hook) -> Iterator[None]:
+    earlier = sys.gettrace()
     sys.settrace(hook)
     try:
         yield
     finally:
         if sys.gettrace() is hook:  # or else the step has reached a breakpoint()
-            sys.settrace(None)
+            sys.settrace(earlier)
+
+
+def _can_share_the_profiler() -> bool:
+    """Tell whether the profiler's hook is free, or could be put back. That of a native profiler couldn't."""
+    profiler = sys.getprofile()
+    return profiler is None or callable(profiler) or hasattr(profiler, "enable")
 
 
 @contextlib.contextmanager
 def _profiling(hook: Hook) -> Iterator[None]:
     earlier: Any = sys.getprofile()
-    if not (earlier is None or callable(earlier) or hasattr(earlier, "enable")):
-        yield  # a native profiler that couldn't be put back
-        return
 
     def both(frame: types.FrameType, event: str, argument: Any) -> None:
         hook(frame, event, argument)

@@ -5,8 +5,8 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import keras
 import numpy as np
@@ -14,25 +14,32 @@ import tensorflow as tf
 
 from safetrain._private import autograph, graphs, models
 from safetrain._private.editions import kinds
-from safetrain.state import keras_settings
-from safetrain.state.authorship import Authorship
-from safetrain.state.closures import ClosureScan
-from safetrain.state.reads import lookups
-from safetrain.state.reads.calls import Recorder
-from safetrain.state.reads.walk import Walk
-from safetrain.state.reads.watches import Place, Watch
-from safetrain.tracing.trace import Trace
+from safetrain.introspection import keras_settings, lookups
+from safetrain.introspection.authorship import packages_of
+from safetrain.introspection.calls import CallRecorder
+from safetrain.introspection.reads import ReadFinder
+from safetrain.introspection.watches import Watch, WatchKey
 
 
-class Reads:
-    """What the traces of one step have read, for one state of its surroundings."""
+class _HasGraph(Protocol):
+    """A trace, as far as the watcher looks at it."""
+
+    @property
+    def graph(self) -> tf.Graph: ...
+
+
+Traced = TypeVar("Traced", bound=_HasGraph)
+
+
+class Watcher:
+    """The watcher of all that some traces of one step have read. Once any of it changes, they need a new watcher."""
 
     def __init__(self) -> None:
-        self._kept: dict[Place, Watch] = {}
-        self._latest: dict[Place, Watch] = {}
-        self._written: set[Place] = set()
+        self._kept: dict[WatchKey, Watch] = {}
+        self._latest: dict[WatchKey, Watch] = {}
+        self._written: set[WatchKey] = set()
         self._traced: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._recorder: Recorder | None = None
+        self._recorder: CallRecorder | None = None
 
     def change(self, *, thorough: bool) -> Watch | None:
         """Return a watch whose value has changed. Unless `thorough`, this is cheap enough for every step."""
@@ -42,48 +49,47 @@ class Reads:
         return None
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
-        """Wrap the call of the user's function, on whichever thread makes it."""
+        """Return the scope in which to call the user's function, on whichever thread does that."""
         return self._recorder.listening() if self._recorder else contextlib.nullcontext()
 
-    def trace(self, roots: Mapping[str, Any], scan: ClosureScan, make: Callable[[Sequence[Any]], Trace]) -> Trace:
-        """Return `make(more_functions_to_inline)`, and learn what it read, for `keep`.
+    def trace(self, roots: Mapping[str, Any], known: Sequence[Any], make: Callable[[Sequence[Any]], Traced]) -> Traced:
+        """Return `make(functions_to_inline)`, and learn what it read, for `keep`.
 
-        A `tf.function` of the user's that turns up only now may have served a stale trace of its own, so the step is
-        traced again with that inlined.
+        The `known` `tf.function`s are inlined. One that turns up only now may have served a stale trace of its own, so
+        the step is traced again with that inlined too.
         """
         earlier = {**self._kept, **self._latest}
-        steady = [place for place, watch in earlier.items() if not watch.differs()]
+        steady = [key for key, watch in earlier.items() if not watch.differs()]
         while True:
-            inlined = list(self._traced)
-            trace, walk = self._record(roots, functools.partial(make, inlined))
-            known = set(map(id, (*scan.traced, *inlined)))
-            if not (found := [each for each in walk.traced if id(each) not in known]):
+            inlined = [*known, *self._traced]
+            trace, finder = self._record(roots, functools.partial(make, inlined))
+            if not (found := [each for each in finder.traced if id(each) not in map(id, inlined)]):
                 break
             self._traced.update(found)
         # What the body itself changes, such as a timer, would make each trace stale for the next.
-        self._written.update(place for place in steady if earlier[place].differs())
-        self._latest = walk.watches
+        self._written.update(key for key in steady if earlier[key].differs())
+        self._latest = finder.watches
         return trace
 
-    def keep(self, scan: ClosureScan) -> None:
-        """Start to watch what the last trace read, apart from what `scan` watches."""
-        merged = {**self._latest, **{place: watch for place, watch in self._kept.items() if watch.holder() is not None}}
-        self._kept = {place: merged[place] for place in merged if not (place in self._written or place in scan.places)}
+    def keep(self) -> None:
+        """Start to watch what the last trace read."""
+        merged = {**self._latest, **{key: watch for key, watch in self._kept.items() if watch.holder() is not None}}
+        self._kept = {key: watch for key, watch in merged.items() if key not in self._written}
         self._latest = {}
 
-    def _record(self, roots: Mapping[str, Any], make: Callable[[], Trace]) -> tuple[Trace, "_Walk"]:
-        authorship = Authorship(roots.values())
-        recorder = self._recorder = _Recorder(authorship)
+    def _record(self, roots: Mapping[str, Any], make: Callable[[], Traced]) -> tuple[Traced, "_TensorFlowReadFinder"]:
+        own_packages = packages_of(roots.values())
+        recorder = self._recorder = _AutoGraphRecorder(own_packages)
         try:
             trace = make()
         finally:
             self._recorder = None
-        walk = _Walk(authorship, trace)
-        walk.run(roots, recorder.finish(), recorder.copied_names)
-        return trace, walk
+        finder = _TensorFlowReadFinder(own_packages, trace.graph)
+        finder.run(roots, recorder.finish(), recorder.copied_names)
+        return trace, finder
 
 
-class _Recorder(Recorder):
+class _AutoGraphRecorder(CallRecorder):
     """A recorder that sees through AutoGraph's copies."""
 
     def is_copy(self, code: types.CodeType) -> bool:
@@ -93,12 +99,12 @@ class _Recorder(Recorder):
         return autograph.original(frame)
 
 
-class _Walk(Walk):
-    """A walk that knows tensors, layers and `tf.function`s."""
+class _TensorFlowReadFinder(ReadFinder):
+    """A finder that knows tensors, layers and `tf.function`s."""
 
-    def __init__(self, authorship: Authorship, trace: Trace) -> None:
-        super().__init__(authorship)
-        self._graph = trace.function.graph
+    def __init__(self, own_packages: Collection[str], graph: tf.Graph) -> None:
+        super().__init__(own_packages)
+        self._graph = graph
         self._layers: set[int] = set()
         self.traced: list[Any] = []
         """The user's `tf.function`s on the way."""
@@ -111,6 +117,9 @@ class _Walk(Walk):
 
     def is_baked(self, array: np.ndarray) -> bool:
         return array.size in self._sizes_of_constants
+
+    def functions_called_later(self) -> list[Any]:
+        return graphs.custom_gradient_functions(self._graph)  # a tape around the call traces them
 
     def meet(self, name: str, value: Any) -> None:
         if graphs.is_traced(value):

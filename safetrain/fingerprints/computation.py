@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.data.digests import rounded_digest
+from safetrain.fingerprints.values import rounded_digest
 
 _SUMS = ("Add", "AddV2", "AddN", "Identity")
 _ONLY_LOOK = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", "Print", "CheckNumerics", "Write")

@@ -1,24 +1,18 @@
-"""The expressions that a function reads, such as `self.config["rate"]`, and what it does with each.
+"""Finds the expressions that a function reads, such as `self.config["rate"]`, and what it does with each.
 
-They come from bytecode, since a prompt has no source. An instruction that isn't understood here errs on the side of
-more: the value before it counts as used whole, and a name in it as an attribute of anything.
+An instruction that isn't understood here errs on the side of more: the value before it counts as used whole, and a
+name in it as an attribute of anything.
 """
 
 import collections
-import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-
-class Link(NamedTuple):
-    """`.key`, `[key]`, `[start:stop]` with the bounds as its key, or `[expression]` with that as its key."""
-
-    kind: Literal["attribute", "item", "slice", "lookup"]
-    key: Any
+from safetrain.introspection.bytecode import SCOPES, Link, Op, instructions
 
 
 class Expression(NamedTuple):
@@ -43,32 +37,13 @@ class Analysis(NamedTuple):
     """The local names that it assigns to."""
 
 
-class _Op(NamedTuple):
-    """One bytecode instruction, in a form that all Python releases share."""
-
-    name: str
-    argument: Any = None
-    effect: int = 0
-    """How much it grows the stack."""
-    joins: bool = False
-    """Whether a jump leads here, so that the value before it may be another."""
-
-
-_PADDING = ("EXTENDED_ARG", "NOP", "KW_NAMES", "PRECALL", "MAKE_CELL", "LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR")
-_SYNONYMS = {
-    "LOAD_NAME": "LOAD_GLOBAL",
-    "LOAD_METHOD": "LOAD_ATTR",
-    "LOAD_SMALL_INT": "LOAD_CONST",
-    **dict.fromkeys(("CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD"), "CALL"),
-}
-_ROOTS: dict[str, Literal["global", "local"]] = {"LOAD_GLOBAL": "global", "LOAD_LOCAL": "local"}
-_END = _Op("END")
+_END = Op("END")
 
 
 @functools.lru_cache(maxsize=1024)
 def analyse(code: CodeType, inner_names: frozenset[str] = frozenset()) -> Analysis:
     """Return what `code` reads, together with the functions inside it that have one of the `inner_names`."""
-    ops = [*_normalised(code), *[_END] * 5]
+    ops = [*instructions(code), *[_END] * 5]
     stores = collections.Counter(op.argument for op in ops if op.name == "STORE_LOCAL")
     nicknames = {name for name, count in stores.items() if count == 1} - {*parameters(code), *code.co_freevars}
     found, loose, aliases = _read(ops, nicknames)
@@ -91,34 +66,7 @@ def parameters(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
-def _normalised(code: CodeType) -> Iterator[_Op]:
-    """Yield the instructions in one spelling for all Python releases."""
-    joins, owed = False, 0
-    for each in dis.get_instructions(code):
-        name, joins = _SYNONYMS.get(each.opname, each.opname), joins or each.is_jump_target
-        owed += dis.stack_effect(each.opcode, each.arg)
-        if name in _PADDING:
-            continue
-        if each.opcode in dis.haslocal or each.opcode in dis.hasfree:
-            # One instruction may stand for two, as STORE_FAST_LOAD_FAST does.
-            names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            verbs = [word for word in name.split("_") if word in ("LOAD", "STORE", "DELETE")]
-            for verb, local in zip([*verbs, "LOAD", "LOAD"], names, strict=False):
-                yield _Op(f"{verb}_LOCAL", local, {"LOAD": 1, "STORE": -1, "DELETE": 0}[verb], joins)
-        elif each.opcode in dis.hasname and name not in ("LOAD_GLOBAL", "LOAD_ATTR", "IMPORT_NAME"):
-            yield _Op(name if name.startswith(("STORE", "DELETE")) else "OTHER_NAME", each.argval, owed, joins)
-        elif each.opcode in dis.hasjrel or each.opcode in dis.hasjabs:
-            yield _Op("END", None, owed, joins)
-        elif name in ("DUP_TOP", "DUP_TOP_TWO"):
-            yield _Op("COPY", owed, owed, joins)
-        else:
-            yield _Op(
-                "BINARY_SUBSCR" if name == "BINARY_OP" and each.argrepr == "[]" else name, each.argval, owed, joins
-            )
-        joins, owed = False, 0
-
-
-def _names_in_text(code: CodeType, ops: Sequence[_Op]) -> set[str]:
+def _names_in_text(code: CodeType, ops: Sequence[Op]) -> set[str]:
     """Return the attributes that constants name, for `attrgetter`, `str.format` or a class pattern of `match`."""
     constants = [each for whole in code.co_consts for each in (whole if type(whole) is tuple else [whole])]
     text = " ".join(each for each in constants if isinstance(each, str))
@@ -127,12 +75,12 @@ def _names_in_text(code: CodeType, ops: Sequence[_Op]) -> set[str]:
     return {name for field in re.findall(r"{[\w.]+", text) for name in field.split(".")[1:]}
 
 
-def _read(ops: Sequence[_Op], nicknames: set[str]) -> tuple[list[Expression], set[str], dict[str, Expression]]:
+def _read(ops: Sequence[Op], nicknames: set[str]) -> tuple[list[Expression], set[str], dict[str, Expression]]:
     """Return the expressions, the loose names, and what each of the `nicknames` that is an alias stands for."""
     found, loose, aliases, index = [], set(), {}, 0
     while index < len(ops):
         op = ops[index]
-        if op.name in _ROOTS:
+        if op.name in SCOPES:
             expression, index = _expression_at(ops, index)
             if (after := ops[index]).name == "STORE_LOCAL" and after.argument in nicknames and not after.joins:
                 aliases[after.argument] = expression
@@ -150,16 +98,16 @@ def _read(ops: Sequence[_Op], nicknames: set[str]) -> tuple[list[Expression], se
     return found, loose, aliases
 
 
-def _expression_at(ops: Sequence[_Op], start: int) -> tuple[Expression, int]:
+def _expression_at(ops: Sequence[Op], start: int) -> tuple[Expression, int]:
     """Return the expression that starts here, and the index after it."""
     links, index = [], start + 1
     while (found := _link_at(ops, index)) and not any(op.joins for op in ops[index : found[1]]):
         links.append(found[0])
         index = found[1]
-    return Expression(_ROOTS[ops[start].name], ops[start].argument, tuple(links)), index
+    return Expression(SCOPES[ops[start].name], ops[start].argument, tuple(links)), index
 
 
-def _link_at(ops: Sequence[_Op], index: int) -> tuple[Link, int] | None:
+def _link_at(ops: Sequence[Op], index: int) -> tuple[Link, int] | None:
     first, second, third, fourth = ops[index : index + 4]
     if first.name == "LOAD_ATTR":
         if first.argument == "get" and (found := _key_at(ops, index + 1)):
@@ -177,16 +125,16 @@ def _link_at(ops: Sequence[_Op], index: int) -> tuple[Link, int] | None:
     return None
 
 
-def _key_at(ops: Sequence[_Op], index: int) -> tuple[Link, int] | None:
+def _key_at(ops: Sequence[Op], index: int) -> tuple[Link, int] | None:
     if ops[index].name == "LOAD_CONST":
         return Link("item", ops[index].argument), index + 1
-    if ops[index].name in _ROOTS:
+    if ops[index].name in SCOPES:
         expression, end = _expression_at(ops, index)
         return Link("lookup", expression), end
     return None
 
 
-def _with_use(expression: Expression, ops: Sequence[_Op], start: int) -> Expression:
+def _with_use(expression: Expression, ops: Sequence[Op], start: int) -> Expression:
     """Find the instruction that takes the expression's value off the stack."""
     depth = 1
     for index in range(start, len(ops)):
@@ -205,13 +153,13 @@ def _with_use(expression: Expression, ops: Sequence[_Op], start: int) -> Express
     return expression
 
 
-def _stores_back(ops: Sequence[_Op], start: int) -> bool:
+def _stores_back(ops: Sequence[Op], start: int) -> bool:
     """Tell the copy that `a.b += c` makes from that of `a < b < c` or `(a := b)`."""
     following = [op.name for op in ops[start + 1 : start + 3]]
     return following[0] in ("LOAD_ATTR", "BINARY_SUBSCR") or following == ["COPY", "BINARY_SUBSCR"]
 
 
-def _callee(ops: Sequence[_Op], call: int) -> tuple[str, int]:
+def _callee(ops: Sequence[Op], call: int) -> tuple[str, int]:
     """Return the last name of the function that an instruction calls, if it has one, and the index after it."""
     grown = 0
     for index in range(call, -1, -1):
@@ -220,7 +168,7 @@ def _callee(ops: Sequence[_Op], call: int) -> tuple[str, int]:
             break
         if grown >= 1:
             index += ops[index].name == "PUSH_NULL"
-            if ops[index].name in _ROOTS:
+            if ops[index].name in SCOPES:
                 callee, end = _expression_at(ops, index)
                 last = callee.links[-1] if callee.links else Link("attribute", callee.root)
                 return (last.key if last.kind == "attribute" else ""), end
@@ -233,7 +181,7 @@ def _rewritten(expression: Expression, rewrite: Any) -> tuple[Link, ...]:
 
 
 def _seen_from_outside(expression: Expression, inner: CodeType) -> Expression:
-    """An inner function's own names mean nothing to the outer one, or something else."""
+    """Return an inner function's expression as the outer one has it, where the inner one's own names mean nothing."""
     is_own = expression.scope == "local" and expression.root not in inner.co_freevars
     links = _rewritten(expression, lambda key: _seen_from_outside(key, inner))
     return expression._replace(root="" if is_own else expression.root, links=links)

@@ -1,9 +1,10 @@
-"""A trainer for each call reuses the model's traces, but never a stale one, and keeps no model alive."""
+"""A model's first, second and later trainers behave alike, and keep no model alive."""
 
 import gc
 import weakref
 
 import keras
+import numpy as np
 import pytest
 
 from safetrain import SafeTrainer
@@ -23,7 +24,7 @@ class Shifted(keras.Model):
         return self._scale * self.dense(x) + settings["shift"]
 
 
-def test_from_the_third_trainer_on_nothing_is_traced_and_the_model_still_dies():
+def test_each_trainer_traces_anew_and_the_model_still_dies():
     model, counts = linear(), []
     for _ in range(4):
         trainer = SafeTrainer(model)
@@ -31,13 +32,23 @@ def test_from_the_third_trainer_on_nothing_is_traced_and_the_model_still_dies():
         trainer.fit(X, Y, verbose=0)
         counts.append(trainer.trace_count)
         del trainer
-    assert counts == [1, 1, 0, 0]
+    assert counts == [1, 1, 1, 1]
     (trainer := SafeTrainer(model, jit=False)).fit(X, Y, verbose=0)
     assert "jit=False" in str(trainer.plan)
     alive = weakref.ref(model)
     del model, trainer
     gc.collect()
     assert alive() is None
+
+
+def test_each_trainer_clips_by_the_present_clipnorm():
+    (model := linear()).compile(keras.optimizers.SGD(1.0), "mse")
+    start = model.get_weights()
+    for norm in [0.1, 0.03, 0.01, 0.003]:
+        model.set_weights(start)
+        model.optimizer.clipnorm = norm
+        SafeTrainer(model).fit(X, Y, verbose=0)
+        assert np.linalg.norm(model.get_weights()[0] - start[0]) == pytest.approx(norm, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Walking a finished graph, and copying some of its ops into the one that is being traced."""
+"""Walks a finished graph, and copies some of its ops into the one that is being traced."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -40,6 +40,13 @@ def running_ops(graph: tf.Graph) -> list[tf.Operation]:
     return [op for op in done if op.type != "Placeholder"]
 
 
+def origin(tensor: tf.Tensor) -> tf.Tensor:
+    """Return the tensor that this one merely passes on."""
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
 def reads_only_a_shape(op: tf.Operation) -> bool:
     is_filler = op.type in ("ZerosLike", "OnesLike") and op.outputs[0].dtype != tf.variant
     return is_filler or op.type in ("Shape", "ShapeN", "Size", "Rank")
@@ -54,16 +61,26 @@ def from_shapes(op: tf.Operation, shapes: list[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.cast(read(shape), dtype) for shape in shapes]
 
 
+def arguments_of(graph: Any, tensors: Iterable[Any]) -> Values:
+    """Return these tensors as what stands for all of a graph's inputs."""
+    return {inner.name: outer for inner, outer in zip(graph.inputs, tensors, strict=True)}
+
+
+def copies(values: Values, tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+    """Return what stands for these tensors in the present graph, which thus captures only what it reads."""
+    return [graphs.captured(values[tensor.name]) for tensor in tensors]
+
+
 def inputs_of(function: Any, tensors: Iterable[tf.Tensor]) -> Values:
     """Return what stands for a concrete function's arguments and for all that it has captured."""
     for variable in function.variables:  # so that the new function lists them too; the reads are pruned
         variable.read_value()
     graph = tf.compat.v1.get_default_graph()
-    given = [*tensors, *map(graph.capture, function.captured_inputs)]
-    return {inner.name: outer for inner, outer in zip(function.graph.inputs, given, strict=True)}
+    return arguments_of(function.graph, [*tensors, *map(graph.capture, function.captured_inputs)])
 
 
 def note(values: Values, op: tf.Operation, outputs: Iterable[tf.Tensor]) -> None:
+    """Have these tensors stand for an op's outputs."""
     values.update({old.name: new for old, new in zip(op.outputs, outputs, strict=True)})
 
 
@@ -71,4 +88,4 @@ def copy_ops(ops: Iterable[tf.Operation], values: Values) -> None:
     """Copy ops in this order, but for those that `values` has already. TensorFlow keeps stateful ones in order."""
     for op in ops:
         if not (op.outputs and op.outputs[0].name in values):
-            note(values, op, graphs.copy_op(op, [values[tensor.name] for tensor in op.inputs]))
+            note(values, op, graphs.copy_op(op, copies(values, op.inputs)))

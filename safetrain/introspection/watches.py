@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from safetrain.state.reads.lookups import PLAIN, Lookup, reference, same
+from safetrain.introspection.lookups import PLAIN, Lookup, reference, same
 
-Place = tuple[int, Any, bool]
+WatchKey = tuple[int, Any, bool]
 """The id of a holder, the key that is watched in it, and whether that is an item's key."""
 
 # Up to this size an array is compared with a copy, which takes about 0.1 ms a MiB.
@@ -26,10 +26,11 @@ class Watch(abc.ABC):
         self.name, self.holder = name, reference(holder)
 
     @abc.abstractmethod
-    def differs(self) -> bool: ...
+    def differs(self) -> bool:
+        """Tell whether the value has changed. This is cheap enough for every step."""
 
     def differs_anywhere(self) -> bool:
-        """The same, for when there is time to look at all of a huge array."""
+        """Tell whether the value has changed, taking the time to look at all of a huge array."""
         return self.differs()
 
     def describe(self) -> str:
@@ -57,7 +58,7 @@ class ValueWatch(Watch):
 
 
 class ItemsWatch(Watch):
-    """All that `items(holder)` gives, in order."""
+    """A watch on all that `items(holder)` gives, in order."""
 
     def __init__(self, name: str, holder: Any, items: Callable[[Any], Iterable[Any]]) -> None:
         super().__init__(name, holder)
@@ -71,7 +72,7 @@ class ItemsWatch(Watch):
 
 
 class NumbersWatch(Watch):
-    """A list or a dict of plain values, which Python's own comparison runs through the fastest."""
+    """A watch on a list or a dict of plain values, which Python's own comparison runs through the fastest."""
 
     def __init__(self, name: str, holder: Any) -> None:
         super().__init__(name, holder)
@@ -86,7 +87,7 @@ class NumbersWatch(Watch):
 
 
 class ArrayWatch(Watch):
-    """The part `array[index]`, compared with a copy."""
+    """A watch that compares `array[index]` with a copy."""
 
     def __init__(self, name: str, array: np.ndarray, index: tuple[Any, ...]) -> None:
         super().__init__(name, array)
@@ -103,7 +104,7 @@ class ArrayWatch(Watch):
 
 
 class HugeArrayWatch(Watch):
-    """Checksums of the pieces of `array[index]`. A quick look takes a few rows, and one piece in turn."""
+    """A watch on checksums of the pieces of `array[index]`. A quick look takes a few rows, and one piece in turn."""
 
     def __init__(self, name: str, array: np.ndarray, index: tuple[Any, ...]) -> None:
         super().__init__(name, array)

@@ -1,0 +1,60 @@
+"""Finds the random generators that an object may draw from, and reads and sets their state."""
+
+import inspect
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from safetrain.introspection import lookups
+from safetrain.introspection.authorship import is_users
+from safetrain.introspection.walk import KERAS_OWNERS, Slot, Walk, has_random_state
+
+
+class _Search(Walk):
+    """A walk that passes over long containers, which hold data."""
+
+    most_items = 32
+
+
+def generators_of(name: str, root: Any) -> dict[str, Any]:
+    """Return the generators that `root` holds or that its code names, each once, under names that begin with `name`."""
+    found: dict[int, tuple[str, Any]] = {}
+    for slot in _Search(root).slots.values():
+        keys = [key for each in slot.path for key in (each if isinstance(each, tuple) else [each])]
+        label = ".".join([name, *(str(key) for key in keys if not str(key).startswith("__"))])
+        candidates = [(label, slot.value), *((f"{label}.{key}", each) for key, each in _library_globals(slot))]
+        for candidate in candidates:
+            if has_random_state(candidate[1]):
+                found.setdefault(id(candidate[1]), candidate)
+    return dict(found.values())
+
+
+def get_state(item: Any) -> Any:
+    """Return the state of a generator, of the module `random`, or of an object that has `get_state()`."""
+    if isinstance(item, np.random.Generator):
+        return item.bit_generator.state
+    return item.getstate() if item is random or isinstance(item, random.Random) else item.get_state()
+
+
+def set_state(item: Any, state: Any) -> None:
+    """Put back a state that `get_state` returned."""
+    if isinstance(item, np.random.Generator):
+        item.bit_generator.state = state
+    elif item is random or isinstance(item, random.Random):
+        item.setstate(state)
+    else:
+        item.set_state(state)
+
+
+def _library_globals(slot: Slot) -> list[tuple[str, Any]]:
+    """Return the globals around a library's function, class or object. The walk doesn't read which of them it uses."""
+    value = slot.value
+    if isinstance(value, (*lookups.PLAIN, *KERAS_OWNERS)) or has_random_state(value):
+        return []
+    code = value if inspect.isfunction(value) or inspect.isclass(value) else type(value)
+    namespace = (
+        code.__globals__ if inspect.isfunction(code) else lookups.own_attributes(sys.modules.get(code.__module__))
+    )
+    return [] if is_users(code) else list(namespace.items())
