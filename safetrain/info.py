@@ -28,7 +28,7 @@ _FIGURES = {
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    """What importing TensorFlow showed."""
+    """The versions, the devices and any fault that importing TensorFlow showed."""
 
     version: str | None = None
     backend: str | None = None
@@ -109,7 +109,7 @@ def _probe_in_child() -> Probe:
 
 
 def print_probe() -> None:
-    """The child's program."""
+    """Import TensorFlow, and print a `Probe` as JSON. A child process runs this."""
     import tensorflow as tf  # isort: skip
     import keras
 

@@ -214,7 +214,7 @@ class SafeTrainer:
                 validation_data, first_row = (x, y, sample_weight), held.rows.start
             else:
                 held, first_row = tester.batch_rules.validation_data(validation_data), 0
-            own = OwnEvaluate.of(tester.model, validation_data, first_row, held_how, self._redirect())
+            own = OwnEvaluate.of(tester.model, validation_data, first_row, held_how, self._in_place_of_keras())
             held_out = HeldOut(tester, held, held_how, frequency, own)
         return self._fit(FitArguments(runner, data, how, span, held_out, callbacks, verbose, self._seed))
 
@@ -329,7 +329,7 @@ class SafeTrainer:
                 plan = self.plan if method.__name__ == "fit" else None
                 self._report = Report.of(method.__name__, meter, plan.watcher if plan else None)
 
-    def _redirect(self) -> dict[str, Callable[..., Any]]:
+    def _in_place_of_keras(self) -> dict[str, Callable[..., Any]]:
         """Return the methods that take the place of Keras's, while one of the model's own runs."""
         ours = [name for name in keras_methods.NAMES if self._runners.model_behind(name) is not None]
         return {name: self._ours(name) for name in ours}
@@ -339,7 +339,7 @@ class SafeTrainer:
         return functools.partial(self._call_ours, getattr(SafeTrainer, name).__wrapped__)
 
     def _call_own(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        methods = self._redirect()
+        methods = self._in_place_of_keras()
         if name == "fit" and "drop_remainder" in kwargs and not own_methods.names(self.model.fit, "drop_remainder"):
             methods["fit"] = functools.partial(methods["fit"], drop_remainder=kwargs.pop("drop_remainder"))
         lacks_out = name == "predict" and not own_methods.names(self.model.predict, "out")

@@ -39,7 +39,7 @@ def variables_of(owner: Any) -> list[Any]:
 
 
 def _of_module(module: tf.Module) -> list[Any]:
-    """A module that isn't built may refuse to list its variables, as Sonnet's do. Then its attributes tell."""
+    """Return a module's variables. If it refuses to list them, as Sonnet's unbuilt ones do, its attributes tell."""
     try:
         return list(module.variables)
     except Exception:

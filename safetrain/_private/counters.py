@@ -118,7 +118,7 @@ def onednn_is_on() -> bool:
 
 
 class Cache(NamedTuple):
-    """What is known of one in-memory `Dataset.cache()`."""
+    """A description of one in-memory `Dataset.cache()`."""
 
     length: int | None  # None if unknown, or ENDLESS
     element_spec: Any

@@ -16,7 +16,7 @@ losses = Module("keras.src.losses.loss")
 
 
 class _Shares(NamedTuple):
-    """How one replica's gradients and sums count towards the whole batch."""
+    """The functions by which one replica's gradients and sums count towards the whole batch."""
 
     combine: Callable[[list[Any]], list[Any]]
     to_whole: Callable[[Any], Any]

@@ -296,7 +296,7 @@ def is_building(graph: tf.Graph) -> bool:
 
 
 def is_vectorised() -> bool:
-    """`tf.vectorized_map` and `tape.jacobian` trace their body under this name, and then convert it op by op."""
+    """Tell whether `tf.vectorized_map` or `tape.jacobian` is tracing a body, which it will convert op by op."""
     return "loop_body" in tf.get_current_name_scope()
 
 

@@ -38,7 +38,7 @@ class _Call(NamedTuple):
 
 
 class _Traits(NamedTuple):
-    """Which costly things a traced graph does when it runs."""
+    """The costly things that a traced graph does when it runs."""
 
     compiles: bool
     multiplies: bool

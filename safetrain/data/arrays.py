@@ -17,7 +17,7 @@ from safetrain.messages import tell
 
 
 class _Cuts:
-    """How passes are cut into numbered chunks: stacks of full batches, then the short batch alone."""
+    """The cut of passes into numbered chunks: stacks of full batches, then the short batch alone."""
 
     def __init__(
         self, table: Table, batch_size: int, order: Order, drop_remainder: bool, sharing: Sharing | None

@@ -206,7 +206,7 @@ class DatasetSource(StreamSource):
 
 @dataclass
 class ReadHistory:
-    """What this process's earlier fits have done to a part of a pipeline that keeps state: a shuffle or a variable."""
+    """The marks that this process's earlier fits have left on a pipeline's shuffle or variable."""
 
     was_read: bool = False
     was_left_midway: bool = False

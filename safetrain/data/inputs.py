@@ -35,7 +35,7 @@ _READS_WORTH_MENTIONING = 3
 
 @dataclass(frozen=True)
 class Batching:
-    """How the data is to be batched."""
+    """The options by which data is cut into batches and epochs."""
 
     batch_size: int | None = None
     steps: int | None = None

@@ -26,7 +26,7 @@ class IteratorState(NamedTuple):
 
 
 class IteratorStates:
-    """The bookmarks of the present pass. The reader makes them as it goes, so a save never has to stop it.
+    """The iterator states of the present pass. The reader takes them as it goes, so a save needn't stop it.
 
     It runs ahead of the training, so a checkpoint takes the newest that isn't past its position.
     """
@@ -49,9 +49,9 @@ class IteratorStates:
         if not self.saves_iterators or index < self._not_before[0] or time.monotonic() < self._not_before[1]:
             return
         started = time.monotonic()
-        if bookmark := self._make(iterator, index):
+        if snapshot := self._make(iterator, index):
             ahead = [each for each in self._made if each.batch > trained]
-            self._made = [self._made[0], self._newest(trained), *ahead[:1], bookmark]
+            self._made = [self._made[0], self._newest(trained), *ahead[:1], snapshot]
         elif len(self._made) == 1:
             self._failures += 1
             self.saves_iterators &= self._failures < _TRIES
@@ -72,14 +72,14 @@ class IteratorStates:
         return stored.get("valid for") == self._validity()
 
     def open(self, stored: dict[str, Any], dataset: tf.data.Dataset) -> tuple[Any, int]:
-        """Return an iterator at a stored bookmark, and its index. No other iterator of the data set may be alive."""
+        """Return an iterator at a stored state, and its index. No other iterator of the data set may be alive."""
         saved = stored["bookmark"]
-        bookmark = IteratorState(saved["index"], saved["variables"], saved["iterator"].tobytes())
-        self._made = [IteratorState(0, stored["variables"]), bookmark]
-        self._not_before = bookmark.batch + _LEAST_BATCHES, 0.0
-        for variable, value in zip(self._info.written, bookmark.variables, strict=True):
+        snapshot = IteratorState(saved["index"], saved["variables"], saved["iterator"].tobytes())
+        self._made = [IteratorState(0, stored["variables"]), snapshot]
+        self._not_before = snapshot.batch + _LEAST_BATCHES, 0.0
+        for variable, value in zip(self._info.written, snapshot.variables, strict=True):
             variable.assign(value)
-        return datasets.restored_iterator(dataset, bookmark.iterator), bookmark.batch
+        return datasets.restored_iterator(dataset, snapshot.iterator), snapshot.batch
 
     def _newest(self, index: int) -> IteratorState:
         return [each for each in self._made if each.batch <= index][-1]
@@ -100,6 +100,6 @@ class IteratorStates:
         return [variable.numpy() for variable in self._info.written]
 
     def _validity(self) -> str:
-        """An iterator's state is laid out by stage and by release, and may hold the paths of files."""
+        """Describe what an iterator's state depends on: the release, the stages and the paths of files."""
         texts = b"\0".join([*self._info.texts(), *self._info.constant_texts()])
         return f"{tf.__version__} {' '.join(map(datasets.kind, self._info.stages))} {zlib.crc32(texts)}"

@@ -15,7 +15,7 @@ from safetrain.data.shares import Sharing
 
 @dataclass(frozen=True)
 class BatchRules:
-    """How the user's data becomes one step's batches."""
+    """The rules by which the user's data becomes one step's batches."""
 
     for_function: bool
     """A step function takes batches of any structure, with NumPy floats as `floatx`; Keras takes (x, y, weights)."""

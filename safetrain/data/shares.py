@@ -14,7 +14,7 @@ from safetrain.data.nests import Branch
 
 
 class Shared(NamedTuple):
-    """What a step gets under a strategy: this worker's rows, and how many the whole batch has."""
+    """A step's batch under a strategy: this worker's rows, and how many the whole batch has."""
 
     batch: Any
     rows: int
@@ -33,11 +33,11 @@ class Sharing:
         return range(replica * size + min(replica, extra), (replica + 1) * size + min(replica + 1, extra))
 
     def of_worker(self, rows: int) -> range:
-        """A worker that gets no rows must still join the collectives, so it runs the first row with no weight."""
+        """Return this worker's rows. With none, it must still join the collectives, so runs row 0 with no weight."""
         return range(self.of_replica(rows, self.local[0]).start, self.of_replica(rows, self.local[-1]).stop) or range(1)
 
     def layout(self, whole: Layout) -> Layout:
-        """Every worker sees the whole batch's size in its layout, so that all trace at the same steps."""
+        """Return this worker's layout. It has the whole batch's size too, so that all trace at the same steps."""
         rows = whole.rows or 0
         own = len(self.of_worker(rows))
         leaves = [

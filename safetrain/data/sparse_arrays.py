@@ -11,7 +11,7 @@ _SCIPY, _JAX = "scipy.sparse", "jax.experimental.sparse"
 
 
 class CompressedRows(NamedTuple):
-    """Row `i` has the `values` and inner `coordinates` from `splits[i]` to `splits[i + 1]`, in any order."""
+    """A sparse array by rows: row `i` has the `values` and `coordinates` from `splits[i]` to `splits[i + 1]`."""
 
     splits: np.ndarray
     coordinates: np.ndarray

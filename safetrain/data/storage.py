@@ -16,7 +16,7 @@ _CONVERTED = ("numpy", "pandas", "tensorflow", "keras", "torch", "jax", "jaxlib"
 
 
 class Storage(abc.ABC):
-    """Rows that are read as NumPy arrays, a range at a time."""
+    """A reader of rows as NumPy arrays, a range at a time."""
 
     shape: tuple[int, ...]
     sample: np.ndarray
@@ -60,7 +60,7 @@ class Storage(abc.ABC):
 
 
 class Sliced(Storage):
-    """Anything that has a shape, a dtype and slices."""
+    """The storage of anything that has a shape, a dtype and slices."""
 
     def __init__(self, array: Any, name: str) -> None:
         super().__init__(name)
@@ -80,7 +80,7 @@ class Sliced(Storage):
 
 
 def is_sliceable(value: Any) -> bool:
-    """It asks for no value, as a closed file would raise."""
+    """Tell whether a value has a shape and takes slices. It reads nothing, as a closed file would raise."""
     return hasattr(type(value), "__getitem__") and all(_has(value, name) for name in ("shape", "dtype"))
 
 

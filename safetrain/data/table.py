@@ -152,7 +152,7 @@ class Order:
 
 
 def _refuse_sequences(x: Any, y: Any) -> None:
-    """A list of arrays is a model's inputs. But if they differ in length, with a label for each, they are rows."""
+    """Raise ValueError for a list of arrays of differing lengths with a label each: those are rows, not inputs."""
     for name, value in {"x": x, "y": y}.items():
         if not isinstance(value, (list, tuple)) or not all(isinstance(row, (list, np.ndarray)) for row in value):
             continue

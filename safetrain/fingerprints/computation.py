@@ -53,7 +53,7 @@ def _settings(op: tf.Operation) -> list[tuple[str, bytes]]:
 
 
 def _value(array: np.ndarray) -> str:
-    """Text is left out: it holds paths, and messages with generated names."""
+    """Describe a constant. Text is left out, as it holds paths and messages with generated names."""
     return "text" if array.dtype.kind in "OS" else rounded_digest(array)
 
 

@@ -19,7 +19,7 @@ class Op(NamedTuple):
 
 
 class Link(NamedTuple):
-    """`.key`, `[key]`, `[start:stop]` with the bounds as its key, or `[expression]` with that as its key."""
+    """One step along an expression: `.key`, `[key]`, `[start:stop]` or `[expression]`. The key is what varies."""
 
     kind: Literal["attribute", "item", "slice", "lookup"]
     key: Any

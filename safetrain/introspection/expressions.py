@@ -28,7 +28,7 @@ class Expression(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    """All that one piece of code reads and assigns."""
+    """The expressions that one piece of code reads, and the names that it assigns."""
 
     expressions: tuple[Expression, ...]
     loose_names: frozenset[str]

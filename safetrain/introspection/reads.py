@@ -70,7 +70,7 @@ class ReadFinder:
         return []
 
     def meet(self, name: str, value: Any) -> None:
-        """Called once for each object on the way, for a subclass to watch what a library reads of it."""
+        """Watch what a library reads of an object on the way. It is called once for each."""
 
     def run(self, roots: Mapping[str, Any], calls: Sequence[RecordedCall], copied_names: Iterable[str] = ()) -> None:
         """Fill `watches`. The `roots` give their names to what is read of them."""

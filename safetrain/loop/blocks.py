@@ -13,7 +13,7 @@ from safetrain.variables import remember
 
 
 class Block(NamedTuple):
-    """Some steps that have run in one call."""
+    """The steps that have run in one call into TensorFlow."""
 
     steps: int
     logs: Logs

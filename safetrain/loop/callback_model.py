@@ -22,7 +22,7 @@ _NEED_THE_OPTIMIZER = kinds.callback("LearningRateScheduler", "ReduceLROnPlateau
 _Base: Any = object
 
 
-class _Holding(_Base):
+class _StandInBase(_Base):
     """The model of a trainer that has no Keras model. It holds what the step function uses."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _Holding(_Base):
         return {f"{number:06}": variable for number, variable in enumerate(loose)}
 
 
-StandIn = editions.DEFAULT.derive(_Holding, "Model", "StandIn")  # saved files name it
+StandIn = editions.DEFAULT.derive(_StandInBase, "Model", "StandIn")  # saved files name it
 
 
 class _NoSingleOptimizer:
@@ -83,7 +83,7 @@ def model_for_callbacks(runners: Runners, callbacks: Any) -> Any:
     if isinstance(runners.model, kinds.Layer):
         return runners.model
     listed = [each.callback if isinstance(each, PerBlock) else each for each in keras.tree.flatten(callbacks)]
-    return editions.among([*runners.keras_parts(), *listed]).derive(_Holding, "Model", "StandIn")()
+    return editions.among([*runners.keras_parts(), *listed]).derive(_StandInBase, "Model", "StandIn")()
 
 
 @contextlib.contextmanager
@@ -93,7 +93,7 @@ def callback_model(run: Run) -> Iterator[None]:
         yield
         return
     callbacks = run.callbacks.callbacks
-    if isinstance(run.model, _Holding):
+    if isinstance(run.model, _StandInBase):
         run.model.hold(run.runners.tracked)
     _direct_monitors(callbacks, [metric for runner in run.active for metric in runner.metrics()])
     with _lending_optimizer(run.model, run.runner.optimizers(), callbacks):

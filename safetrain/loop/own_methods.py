@@ -1,4 +1,4 @@
-"""A model's own `fit` and its kin: they run, and the call that reaches Keras's method lands in our loop.
+"""Runs a model's own `fit` or its kin, and redirects to our loop the call that then reaches Keras's method.
 
 A keras-hub Task preprocesses in such a method, and MLflow's autolog wraps one.
 """
@@ -22,7 +22,7 @@ Methods = Mapping[str, Callable[..., Any]]
 
 @dataclass(frozen=True)
 class Redirect:
-    """Where Keras's methods of one model lead, for the length of one call."""
+    """The methods that take the place of Keras's on one model, for the length of one call."""
 
     model: Any
     called: str
@@ -40,7 +40,7 @@ def is_due(model: Any, name: str) -> bool:
 
 
 def awaited(model: Any, name: str) -> Callable[..., Any] | None:
-    """Return where this method is to land, if a trainer has called it. It may reach a trainer in place of Keras."""
+    """Return what takes this method's place, if a trainer has called it. It may reach a trainer, and not Keras."""
     redirect = _redirect.get()
     is_awaited = redirect and redirect.model is model and redirect.called == name
     return _route(model, name) if is_awaited else None
@@ -82,12 +82,12 @@ def _route(model: Any, name: str) -> Callable[..., Any] | None:
     if redirect is None or redirect.model is not model or name not in redirect.methods:
         return next((route(model, name) for route in _defaults[editions.of(model)][-1:]), None)
 
-    def land(*args: Any, **kwargs: Any) -> Any:
+    def redirected(*args: Any, **kwargs: Any) -> Any:
         redirect.reached.add(name)
         with _redirecting(None):  # a callback that calls the model gets what it would in any other fit
             return redirect.methods[name](*args, **kwargs)
 
-    return land
+    return redirected
 
 
 @contextlib.contextmanager
@@ -100,7 +100,7 @@ def _redirecting(redirect: Redirect | None) -> Iterator[None]:
 
 
 def _is_running(model: Any, name: str) -> bool:
-    """A method that uses a trainer itself has done its part already, and would do it twice."""
+    """Tell whether the model's own method is on the stack. It has then done its part, and mustn't be called again."""
     on_instance = list(_functions(vars(model).get(name)))
     on_classes = [function for kind in type(model).__mro__ for function in _functions(vars(kind).get(name))]
     return any(
@@ -119,12 +119,12 @@ def _functions(method: Any) -> Iterator[Any]:
 
 
 def _runs(frame: FrameType, function: Any) -> bool:
-    """All that one decorator makes share their code, and differ in their closures."""
+    """Tell whether a frame runs this function. A decorator's wrappers share their code, so closures count too."""
     return frame.f_code is function.__code__ and all(
         frame.f_locals.get(name) is value for name, value in inspect.getclosurevars(function).nonlocals.items()
     )
 
 
 def _is_about(variables: Mapping[str, Any], model: Any) -> bool:
-    """A method has the model as `self`, and a wrapper has it at the front of `*args`."""
+    """Tell whether a frame's variables hold the model, as `self` or as the first of a wrapper's `*args`."""
     return any((value[0] if type(value) is tuple and value else value) is model for value in variables.values())

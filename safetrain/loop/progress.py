@@ -121,7 +121,7 @@ class ProgressBar(editions.EitherCallback):
 
 
 def _in_a_notebook() -> bool:
-    """Many libraries import IPython or ipykernel, so ask for a running kernel."""
+    """Tell whether a Jupyter kernel is running. Many libraries merely import IPython."""
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 

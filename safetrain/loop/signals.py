@@ -60,7 +60,7 @@ class Signals:
 
 
 def _block_for_fork() -> None:
-    """Python drops a signal that reaches a child before its first line. A blocked one waits for its handler."""
+    """Block the held signals during a fork. Python drops one that reaches a child before its first line."""
     held = {number for each in _holding for number in each._previous}
     _forking.blocked = held and held - signal.pthread_sigmask(signal.SIG_BLOCK, held)
 
@@ -71,7 +71,7 @@ def _unblock() -> None:
 
 
 def _let_go_in_child() -> None:
-    """No loop in the child would ever read the flag."""
+    """Give a forked child the program's own handlers back, as no loop there would ever read the flag."""
     while _holding:
         holder = _holding.pop()
         for number, handler in holder._previous.items():

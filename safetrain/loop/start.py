@@ -28,7 +28,7 @@ from safetrain.variables import remember, variables_of
 
 
 class Start(abc.ABC):
-    """All that comes before the steps of a fit, and before those of each epoch: tracing, first hooks, restoring.
+    """The work before the steps of a fit, and before those of each epoch: tracing, first hooks and restoring.
 
     Args:
         on_traced: Called once the steps are traced, before any has run.
@@ -48,7 +48,7 @@ class Start(abc.ABC):
 
     @contextlib.contextmanager
     def training(self) -> Iterator[Position]:
-        """Around the whole fit. Run `on_train_begin`, and yield the position to go on from."""
+        """Run `on_train_begin`, and yield the position to go on from. The block is the whole fit."""
         run = self._run
         with contextlib.ExitStack() as until_the_end:
             if found := self._checkpointer.series.found:

@@ -35,7 +35,7 @@ class Stops:
             self.stop(at)
 
     def answer_signals(self) -> None:
-        """Before the first step there is nothing new to save, so a signal just ends the fit."""
+        """End the fit if a signal has come, without saving. It is for the time before the first step."""
         if self._signals.received:
             raise self._signals.answer()
 

@@ -48,12 +48,12 @@ class OwnEvaluate:
     def __call__(self, callbacks: CallbackList, on_open_data: Callable[[], Logs]) -> Logs:
         """Call the model's `evaluate`. If it passes Keras's keyword on, it runs on the data that `fit` has opened."""
 
-        def land(*args: Any, **kwargs: Any) -> Any:
+        def redirected(*args: Any, **kwargs: Any) -> Any:
             if kwargs.pop(CACHED_VALIDATION, False):
                 return on_open_data()
             return self.methods["evaluate"](*args, **kwargs)
 
-        methods = {**self.methods, "evaluate": land}
+        methods = {**self.methods, "evaluate": redirected}
         return own_methods.call(self.model, "evaluate", methods, **self.arguments, callbacks=callbacks)[0]
 
 

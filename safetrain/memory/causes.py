@@ -14,7 +14,7 @@ _MANY_RISES = 4
 
 
 class Cause(NamedTuple):
-    """What took the memory and what to do, in sentences."""
+    """An account of what took the memory and what to do, in sentences."""
 
     text: str
     restart_helps: bool = True
@@ -23,7 +23,7 @@ class Cause(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """Something that a program does between two checks."""
+    """One thing that a program does between two checks."""
 
     when: str
     """Words that follow "Memory rose", such as "in one step"."""

@@ -279,12 +279,12 @@ class MemoryGuard:
 
 
 def check_with_cause(guard: MemoryGuard, likely_cause: LikelyCause) -> None:
-    """As `guard.check()`, with this function's sentence in the error. The parts that know TensorFlow have one."""
+    """Call `guard.check()`, and put the sentence that `likely_cause` returns in its error."""
     guard._check(likely_cause)
 
 
 def watching(guard: MemoryGuard, status: Status) -> contextlib.AbstractContextManager[None]:
-    """Around a loop that calls `guard.check()`: see where memory rises, and act while it waits for a batch."""
+    """Watch a loop that calls `guard.check()`, to see where memory rises, and to act while it waits for a batch."""
     return guard._watching(status)
 
 

@@ -14,7 +14,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
 
 
 class Status(Protocol):
-    """What a loop can tell its guard. The parts that know TensorFlow have one."""
+    """The questions that a guard may ask the loop that it watches."""
 
     has_workers: bool
     """Whether it starts processes."""
@@ -33,7 +33,7 @@ class Status(Protocol):
 
 
 class WaitEnded(Exception):
-    """What a wait for a batch raises when the guard has ended it. Its text, if any, adds to the guard's."""
+    """The error of a wait for a batch that the guard has ended. Its text, if any, adds to the guard's."""
 
 
 class Watch:

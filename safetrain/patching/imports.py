@@ -25,7 +25,7 @@ def when_imported(name: str, act: Callable[[], None]) -> Callable[[], None]:
 
 
 def when_keras_is_imported(act: Callable[[], None]) -> Callable[[], None]:
-    """The same, once, for whichever of Keras's packages comes first."""
+    """Call `act` once, as soon as either of Keras's packages has loaded. Return a function that calls that off."""
     pending = [act]
     with contextlib.ExitStack() as undo:
         for package in packages.KERAS:

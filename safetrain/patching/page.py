@@ -14,7 +14,7 @@ from safetrain.report import Report
 
 
 def render(script: str, code: int, limit: int | None, attempts: Sequence[Growth], journals: Sequence[Any]) -> str:
-    """`journals` are what each attempt's `Journal` last wrote."""
+    """Return the page as HTML. `journals` are what each attempt's `Journal` last wrote."""
     calls = [call for journal in journals for call in journal["calls"]]
     readings = [reading for attempt in attempts for reading in attempt.readings]
     seconds = [at - readings[0][0] for at, _ in readings]

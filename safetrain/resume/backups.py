@@ -10,7 +10,7 @@ from safetrain.resume.series import CheckpointOptions
 
 
 def warn_if_best_is_at_risk(callbacks: Sequence[Any], options: CheckpointOptions) -> None:
-    """BackupAndRestore brings back weights and no callback's state. A checkpoint of ours brings back both."""
+    """Warn if BackupAndRestore, which restores no callback's state, could cost ModelCheckpoint its best model."""
     if (options.directory and options.resume) or not any(
         isinstance(each, kinds.callback("BackupAndRestore")) for each in callbacks
     ):

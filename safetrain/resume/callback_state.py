@@ -34,7 +34,7 @@ def restore(callbacks: Sequence[Any], states: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def continuing_logs(callbacks: Sequence[Any], states: dict[str, Any], *, is_finished: bool) -> Iterator[None]:
-    """Around `on_train_begin`: have each CSVLogger go on from the checkpoint's row, not empty its file.
+    """Have each CSVLogger whose `on_train_begin` runs in the block go on from the checkpoint's row.
 
     The rows after a finished fit's are a later fit's, and stay. So do all rows, if the block raises.
     """

@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
 
 class _Mark(NamedTuple):
-    """What a slot held, as far as it takes to notice a change."""
+    """A slot's earlier content, as far as it takes to notice a change."""
 
     identity: int
     content: Any

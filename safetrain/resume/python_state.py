@@ -80,7 +80,7 @@ class PythonState:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """Around a trace: what that changes, such as a layer that it builds, is no part of training."""
+        """Leave out of checkpoints what a trace in the block changes, such as a layer that it builds."""
         before = self._roots[STEP].marks() if self._roots else None
         yield
         if before is not None:

@@ -16,7 +16,7 @@ from safetrain.steps.runners import Runners
 
 @dataclass(frozen=True)
 class Run:
-    """What one call of `fit` works with, and so what its checkpoints must cover."""
+    """The model, runners, data and callbacks of one call of `fit`: all that its checkpoints must cover."""
 
     model: Any
     """What callbacks see as the model."""

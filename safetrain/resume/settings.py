@@ -117,7 +117,7 @@ def _of_value(name: str, value: Any, depth: int) -> Entries:
 
 
 def _of_function(name: str, function: Any) -> Entries:
-    """A schedule or a loss may be a function, whose settings are its literals, its defaults and what it names."""
+    """Yield the settings of a schedule or a loss that is a function: its literals, its defaults and what it names."""
     literals = sorted({each for each in function.__code__.co_consts if type(each) is float})
     yield f"{name}'s literals", str(literals)
     for path, slot in Reach(function, (), into_code=True).slots.items():

@@ -23,7 +23,7 @@ _CALLS = set(
 
 
 def steers(callback: Any, reach: Reach, read_by_the_run: Collection[Any]) -> bool:
-    """`read_by_the_run` are the names of the values that the step and the data read."""
+    """Tell whether a callback sets anything that training depends on, such as a name in `read_by_the_run`."""
     return isinstance(callback, kinds.callback("LearningRateScheduler")) or any(
         not _CALLS.isdisjoint(names_in(code))
         or any(name in _STORES or name in read_by_the_run for name in _stored(code))

@@ -36,7 +36,7 @@ def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: boo
 
 
 def read_along(tracked: Tracked) -> None:
-    """On the other workers, while the chief saves: reading a metric's variable is a collective."""
+    """Join the collectives by which the chief reads the metrics' variables as it saves. The other workers call it."""
     for group in _groups(tracked).values():
         for variable in group:
             if raw(variable).synchronization == tf.VariableSynchronization.ON_READ:

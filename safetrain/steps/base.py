@@ -26,7 +26,7 @@ Logs = dict[str, Any]
 
 
 class Moment(enum.Enum):
-    """When a step is asked whether its traces are stale."""
+    """A point at which a step is asked whether its traces are stale."""
 
     CALL = "before a call of fit, evaluate or predict"
     BATCH_CALL = "before a call on one batch"

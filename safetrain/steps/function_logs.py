@@ -59,7 +59,7 @@ class FunctionLogs:
         return {**self._averages(own, _rows(batch)), **running, **results}
 
     def across_replicas(self, latest: Logs) -> Logs:
-        """Each replica logs its own running values; read from outside the step, a metric covers them all."""
+        """Return the logs of all replicas together. Each logs its own, but a metric that is read here covers all."""
         means = {name: self._means[name].result() for name in sorted(self._not_running)}
         results = {**latest, **means, **self._metric_results()}
         return {name: results[name] for name in latest}

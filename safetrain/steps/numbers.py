@@ -43,7 +43,7 @@ class Numbers:
 
 
 def repeats_a_list(graph: tf.Graph) -> bool:
-    """`[x] * n` traces without error when n is a tensor, but then multiplies x rather than repeating it."""
+    """Tell whether a graph comes from `[x] * n` with a tensor n, which multiplies x and doesn't repeat it."""
     return any(
         op.type == "Mul"
         and operand.op.name in (f"{op.name}/x", f"{op.name}/y")

@@ -41,7 +41,7 @@ _CHEAP_TO_COPY = 64 << 20
 
 
 class Runner:
-    """Runs one step on chunks of batches, by the fastest plan that gives the same result.
+    """A runner of one step on chunks of batches, by the fastest plan that gives the same result.
 
     Args:
         collect: Whether every step's outputs are wanted, as for predictions, and not only a block's last.
@@ -302,7 +302,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _building_layers(self) -> Iterator[None]:
-        """Around a call's first traces: the layers that they build don't make them stale."""
+        """Keep the traces that the block makes from going stale through the layers that they build."""
         count = self._traces.count
         yield
         if self._traces.count != count:

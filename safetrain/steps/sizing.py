@@ -33,7 +33,7 @@ _REMEMBERED_LAYOUTS = 512
 
 @dataclass
 class _Sized:
-    """What is known of one trace of the whole batch."""
+    """The memory needs and the splits of one trace of the whole batch."""
 
     footprint: Footprint
     splits: dict[Layout, Split | None] = field(default_factory=dict)

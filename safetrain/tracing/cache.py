@@ -26,7 +26,7 @@ class TraceCache:
         return iter(self._kept.values())
 
     def begin_run(self, *, afresh: bool) -> None:
-        """With `afresh`, forget what varied in earlier runs, so that this one gets exact shapes."""
+        """Mark all traces as unused. With `afresh`, also forget what has varied, so that this run gets exact shapes."""
         self._in_use.clear()
         self._served.clear()
         if afresh:

@@ -9,7 +9,7 @@ from safetrain._private import graphs
 
 
 class Device(NamedTuple):
-    """Where ops go. A step reads this once, and every rule that depends on the device asks the step's value."""
+    """The kind of device that ops go to. A step reads it once, and the rules that depend on it ask the step."""
 
     is_gpu: bool = False
     is_metal: bool = False

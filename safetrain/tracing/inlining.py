@@ -47,7 +47,7 @@ def _swap_class(function: Any) -> Callable[[], None]:
     specs = function.input_signature or ()
 
     def keeps_xla() -> bool | None:
-        """None where the caller is no trace that inlines this function, such as a `model.fit` in another thread."""
+        """Tell whether the call stays compiled; None if the caller is no trace that inlines this function."""
         return (scopes.mark(inlined) or {}).get(key)
 
     unbound = functools.cache(functools.partial(_prepared, original, specs))

@@ -20,7 +20,7 @@ class Options:
 
 
 class Jit(enum.Enum):
-    """How one step uses XLA, once the options, the model and the device have had their say."""
+    """The way in which one step uses XLA, once the options, the model and the device have had their say."""
 
     OFF = enum.auto()
     AUTO = enum.auto()

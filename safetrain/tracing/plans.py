@@ -29,7 +29,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Plan:
-    """How a step runs: all that a resumed run needs to round as the first one did. It prints as a sentence."""
+    """The way a step runs, with all that a resumed run needs to round alike. It prints as a sentence."""
 
     choice: Literal["eager", "graph", "xla"] = "graph"
     reason_for_choice: str = ""

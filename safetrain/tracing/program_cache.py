@@ -12,7 +12,7 @@ from safetrain.tracing.xla_guards import Guards
 
 
 class _Key(NamedTuple):
-    """What tells one program of a trace from another."""
+    """The key of one program among those of a trace."""
 
     xla: bool
     stacked: bool

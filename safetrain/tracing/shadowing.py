@@ -13,7 +13,7 @@ from safetrain.tracing.options import Jit
 def shadowed(
     owners: Mapping[str, Any], functions: Sequence[Any], jit: Jit, *, distributed: bool, own_function: Any = None
 ) -> Iterator[None]:
-    """Around a trace: inline these `tf.function`s, and build the optimizers among `owners` outside the graph.
+    """Inline these `tf.function`s in the block's trace, and build the optimizers among `owners` outside its graph.
 
     Args:
         distributed: Whether replicas run the step. They build optimizers their own way.

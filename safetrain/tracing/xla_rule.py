@@ -38,7 +38,7 @@ _MOST_VARIABLE_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class XlaVerdict:
-    """What the rule says of one trace."""
+    """The rule's verdict on one trace."""
 
     obstacle: str | None = None
     """Why not to compile, as the end of a sentence."""
@@ -172,7 +172,7 @@ def _elements_written(op: tf.Operation) -> int:
 
 
 def _multiplies(op: tf.Operation) -> int:
-    """For an m × k by k × n product, this is m × k × n."""
+    """Return an op's multiplications: m × k × n for an m × k by k × n product, and 0 for any other op."""
     if "MatMul" not in op.type and op.type != "Einsum":
         return 0
     return math.isqrt(math.prod(map(_elements, [*op.inputs, *op.outputs])))

@@ -95,7 +95,7 @@ def floatx() -> str:
 
 
 def _has_an_edition(thing: Any) -> bool:
-    """Our own layers and callbacks serve either."""
+    """Tell whether an object is tied to one edition of Keras. Our own layers and callbacks serve either."""
     homes = _packages(type(thing))
     return "safetrain" not in homes and not homes.isdisjoint(packages.KERAS)
 

@@ -7,7 +7,7 @@ SETTING = "setting:"
 
 
 class KerasBehaviour(NamedTuple):
-    """What an edition's methods do with the data that they are given."""
+    """The ways in which an edition's `fit` and its kin treat the data that they are given."""
 
     repacks_batches: bool = False
     """A generator's or a lone batch becomes (x,), (x, y) or (x, y, weights), with tuples for lists and `floatx`."""
@@ -23,7 +23,7 @@ class KerasBehaviour(NamedTuple):
 
 
 class LoaderOptions(NamedTuple):
-    """How the batches of a Sequence are read."""
+    """The options for reading the batches of a Sequence."""
 
     workers: int = 1
     use_multiprocessing: bool = False

@@ -96,14 +96,14 @@ class Keras2(Edition):
         return []
 
     def before_trace(self, owner: Any) -> None:
-        """Nadam bakes in a count of the weights traced so far. In the model's own `fit`, that is one trace's."""
+        """Reset Nadam's count of the weights traced so far, which a trace bakes in, to that of a first trace."""
         optimizer = getattr(owner, "optimizer", owner)
         if hasattr(inner := getattr(optimizer, "inner_optimizer", optimizer), "_u_product_counter"):
             inner._u_product_counter = 1 + len(inner._index_dict)
 
     @needed
     def as_compiled(self, model: Any) -> Scope:
-        """Layers train as they were flagged at `compile`, which a GAN with a frozen discriminator relies on."""
+        """Return the scope in which layers train as they were flagged at `compile`, which a GAN relies on."""
         return training_utils.RespectCompiledTrainableState(model)
 
     def step_counter(self, model: Any, step: str) -> tf.Variable | None:
@@ -129,7 +129,7 @@ class Keras2(Edition):
         return int(model._maybe_load_initial_counters_from_ckpt(steps or 0, 0)[0])
 
     def hold(self, model: Any, layers: Sequence[Any], variables: Sequence[Any]) -> None:
-        """Most of its formats save only what is tracked."""
+        """Have a model track these layers and variables, since most of Keras 2's formats save nothing else."""
         model.held_layers, model.held_variables = list(layers), list(map(self.backend_variable, variables))
 
     def ready_callback(self, callback: Any) -> None:
@@ -162,7 +162,7 @@ class Keras2(Edition):
 
     @needed
     def own_weights(self, layer: Any) -> tuple[list[Any], list[Any]]:
-        """A lookup layer lists its table as a weight, which is no variable."""
+        """Return a layer's trainable and other variables, without the table that a lookup layer lists as a weight."""
         others = [weight for weight in layer._non_trainable_weights if isinstance(weight, tf.Variable)]
         return list(layer._trainable_weights), others
 
@@ -177,11 +177,11 @@ class Keras2(Edition):
         return isinstance(layer, tf_keras.Sequential) or getattr(layer, "_is_graph_network", False)
 
     def backend_variable(self, variable: Any) -> tf.Variable:
-        """Under mixed precision, a weight is wrapped in a variable that casts it."""
+        """Return the `tf.Variable` behind a weight, which mixed precision wraps in one that casts it."""
         return getattr(variable, "_variable", variable)
 
     def as_in_format_1(self, tracked: Any) -> Any:
-        """A model or a metric was taken for a plain module, which has no optimizer."""
+        """Return a model or a metric as a plain module with no optimizer, which 0.1.0 took it for."""
         if not isinstance(tracked, tf.Module):
             return tracked
         module = tf.Module()
@@ -189,21 +189,21 @@ class Keras2(Edition):
         return module
 
     def repeatable(self, initializer: Any) -> Any:
-        """Even without a seed, one draws the same again; but warns, if it knows that it has been used."""
+        """Return a copy of a used initializer that draws the same again, without the warning for reuse."""
         has_drawn = getattr(getattr(initializer, "_random_generator", None), "_built", False)
         return shell_of(initializer, _used=False) if has_drawn else None
 
 
 @functools.cache
 def _later_parameters(name: str) -> list[str]:
-    """A library may have wrapped the class's method, and `inspect` looks through that."""
+    """Return the names of a method's positional parameters after those that Keras 3's has too."""
     parameters = list(inspect.signature(inspect.unwrap(getattr(tf_keras.Model, name))).parameters.values())
     return [each.name for each in parameters[1 + _SHARED[name] :] if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 @needed
 def _inline_recurrent_layers() -> Callable[[], None]:
-    """An LSTM or a GRU makes two functions, and leaves the choice to the graph optimizer. Take the CPU's.
+    """Have an LSTM or a GRU trace its CPU form alone, and not two for the graph optimizer to choose from.
 
     Its loop over time also gets the bound that it has under XLA, without which `jit="auto"` couldn't compile it.
     """

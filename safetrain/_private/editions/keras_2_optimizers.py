@@ -67,7 +67,7 @@ class _Newer(OptimizerView):
         yield from ((SETTING + name, getattr(scale, name, None)) for name in ("_current_loss_scale", "_counter"))
 
     def _slots(self) -> Named:
-        """The attribute that holds one says what it is, and a user's optimizer may hold one in no attribute."""
+        """Yield each slot variable, named after the attribute that holds it, if any does."""
         for name, held in sorted(vars(self.inner).items()):
             if name not in ("_variables", "_weights") and not name.startswith("_self_"):
                 yield from ((f"slot{name}", each) for each in (held if isinstance(held, list) else [held]))

@@ -197,5 +197,5 @@ def _has_handle(op: tf.Operation) -> bool:
 
 
 def _reads_weights(op: tf.Operation) -> bool:
-    """A lone number, such as a loss scale, is no weight."""
+    """Tell whether an op reads a weight. A lone number, such as a loss scale, is none."""
     return _has_handle(op) and any(each.dtype.is_floating and each.shape.rank != 0 for each in op.outputs)

@@ -70,7 +70,7 @@ class Splitter:
 
 @contextlib.contextmanager
 def _any_failure_as_a_reason() -> Iterator[None]:
-    """A step whose graph defeats us may still fit whole, so that must not end the run."""
+    """Turn any error into UnsplittableError, since a step whose graph defeats us may still fit whole."""
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError) as error:
