@@ -18,7 +18,7 @@ MIB = 2**20
 ROOT = Path(__file__).parents[1]
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-sys.path.append(str(ROOT))  # for the examples
+sys.path.append(str(ROOT))  # for the examples, and the programs that the tests share
 
 
 def fresh(function: Callable[..., Any], *args: Any) -> Any:

@@ -20,12 +20,12 @@ from pathlib import Path
 import harness
 import keras
 import numpy as np
-import programs
 import tensorflow as tf
 
 import safetrain
 from examples import survive_a_leak
 from examples.ports import gan
+from tests.resume import programs
 
 
 def train_gan(directory, callbacks=(), **options):

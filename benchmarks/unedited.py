@@ -18,9 +18,9 @@ import harness
 import keras
 import numpy as np
 import tensorflow as tf
-import tutorials
 
 import safetrain
+from tests.libraries import tutorials
 
 SCALE = 25
 

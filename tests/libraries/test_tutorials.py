@@ -3,7 +3,7 @@
 import pytest
 
 import safetrain
-from benchmarks import tutorials
+from tests.libraries import tutorials
 from tests.zoo import assert_close, reseed
 
 

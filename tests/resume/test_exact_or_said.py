@@ -13,13 +13,13 @@ import pytest
 import tensorflow as tf
 from keras import callbacks
 
-from benchmarks import programs
-from benchmarks.programs import Killed, Program, stopper
 from safetrain import MemoryLimitError, SafeTrainer, memory_usage
 from safetrain._private import datasets, models
 from safetrain.data import iterator_states
 from safetrain.errors import SafeTrainWarning
 from safetrain.resume import replay
+from tests.resume import programs
+from tests.resume.programs import Killed, Program, stopper
 from tests.zoo import Recorder, assert_identical, data, linear, numbered, reseed
 
 X, Y = (each.astype("float32") for each in data(16))
