@@ -1,10 +1,16 @@
 import gc
 import os
+import platform
 import signal
 import sys
+import types
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+
+from safetrain.memory import macos, room
+from safetrain.memory.sizes import MIB
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -35,3 +41,25 @@ def _fresh_budgets():
 
         caches._fused_shapes.clear()
         Budget.spent, Budget.announced = 0, False
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """macOS at the level of its system calls: a 32 GiB Mac, on which this process's footprint is 5 GiB."""
+    state = types.SimpleNamespace(footprint=5120 * MIB, available=8192 * MIB, swapped=0, status=0, calls=[])
+
+    def proc_pid_rusage(pid, flavor, buffer):
+        state.calls.append((pid, flavor))
+        raw = memoryview(buffer._obj).cast("B")
+        raw[64:72] = (1 * MIB).to_bytes(8, "little")  # the resident size, which misses Metal's buffers
+        raw[72:80] = state.footprint.to_bytes(8, "little")
+        return state.status
+
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(macos, "_libproc", lambda: types.SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: types.SimpleNamespace(total=32768 * MIB, available=state.available)
+    )
+    monkeypatch.setattr(psutil, "swap_memory", lambda: types.SimpleNamespace(total=state.swapped, used=state.swapped))
+    monkeypatch.setattr(room.shutil, "disk_usage", lambda path: types.SimpleNamespace(free=500_000 * MIB))
+    return state

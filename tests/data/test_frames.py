@@ -17,12 +17,6 @@ def trainers():
     return {columns: SafeTrainer(identity(columns)) for columns in (1, 2)}
 
 
-def column(values, dtype):
-    if "pyarrow" in dtype:
-        pytest.importorskip("pyarrow")
-    return pd.Series(values, dtype=dtype)
-
-
 NUMBERS = ["category", "Int64", "UInt8", "Float32", "boolean", "float64", "Sparse[float]"]
 NUMBERS += ["int64[pyarrow]", "double[pyarrow]", "bool[pyarrow]"]
 
@@ -33,7 +27,7 @@ def test_a_missing_number_is_nan_in_any_row_and_by_any_way_in(trainers, dtype, g
     monkeypatch.setattr(frames, "_PIECE_ROWS", 2)
     values = [True, False, True, True, False] if "bool" in dtype else [1, 0, 3, 4, 0]
     values = [None if row in gaps else value for row, value in enumerate(values)]
-    frame = pd.DataFrame({"grade": column(values, dtype), "age": range(5)})
+    frame = pd.DataFrame({"grade": pd.Series(values, dtype=dtype), "age": range(5)})
     expected = np.array([values, range(5)], float).T
 
     same = np.testing.assert_array_equal
@@ -52,7 +46,7 @@ def test_a_missing_number_is_nan_in_any_row_and_by_any_way_in(trainers, dtype, g
 
 @pytest.mark.parametrize("dtype", ["object", "string", "category", "string[pyarrow]"])
 def test_missing_text_is_refused_with_its_column_and_row(dtype):
-    frame = pd.DataFrame({"word": column(["a", "b", None], dtype)})
+    frame = pd.DataFrame({"word": pd.Series(["a", "b", None], dtype=dtype)})
     with pytest.raises(ValueError, match=r"`x\['word'\]` has a missing value in row 2"):
         Table.of(frame)
     with pytest.raises(ValueError, match="`y` has a missing value in row 2"):

@@ -1,10 +1,9 @@
 import platform
 import types
 
-import psutil
 import pytest
 
-from safetrain.memory import guard, limits, macos, room
+from safetrain.memory import guard, limits, room
 from tests.memory.processes import MIB
 
 
@@ -48,25 +47,3 @@ def simulation(container, monkeypatch):
     for name in ("memory_usage", "_after_collecting"):
         monkeypatch.setattr(guard, name, lambda: container.mib["ours"] * MIB)
     return container
-
-
-@pytest.fixture
-def mac(monkeypatch):
-    """macOS at the level of its system calls: a 32 GiB Mac, on which this process's footprint is 5 GiB."""
-    state = types.SimpleNamespace(footprint=5120 * MIB, available=8192 * MIB, swapped=0, status=0, calls=[])
-
-    def proc_pid_rusage(pid, flavor, buffer):
-        state.calls.append((pid, flavor))
-        raw = memoryview(buffer._obj).cast("B")
-        raw[64:72] = (1 * MIB).to_bytes(8, "little")  # the resident size, which misses Metal's buffers
-        raw[72:80] = state.footprint.to_bytes(8, "little")
-        return state.status
-
-    monkeypatch.setattr(platform, "system", lambda: "Darwin")
-    monkeypatch.setattr(macos, "_libproc", lambda: types.SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
-    monkeypatch.setattr(
-        psutil, "virtual_memory", lambda: types.SimpleNamespace(total=32768 * MIB, available=state.available)
-    )
-    monkeypatch.setattr(psutil, "swap_memory", lambda: types.SimpleNamespace(total=state.swapped, used=state.swapped))
-    monkeypatch.setattr(room.shutil, "disk_usage", lambda path: types.SimpleNamespace(free=500_000 * MIB))
-    return state

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 
 from safetrain import Checkpoint, CheckpointError, SafeTrainer
 from safetrain.errors import SafeTrainWarning
+from safetrain.state.store import Store
 from tests.zoo import assert_close, assert_identical, classifier, data, linear
 
 FORMATS = Path(__file__).parent / "formats"
@@ -252,3 +253,19 @@ def test_checkpoints_in_format_2_still_resume(capsys):
     history, weights = rich_job("run")
     assert "resuming at step 2 of epoch 2" in capsys.readouterr().err
     assert_close([history, [weight.tolist() for weight in weights]], json.loads(Path("run/result.json").read_text()))
+
+
+@pytest.mark.parametrize(("folder", "size_in_the_trash"), [("MyDrive", 0), ("disk", None)])
+def test_an_old_checkpoint_is_emptied_on_drive_and_one_that_is_held_ends_no_fit(
+    tmp_path, monkeypatch, folder, size_in_the_trash
+):
+    def refuse(path, **_):
+        raise PermissionError
+
+    (tmp_path / folder).mkdir()
+    store = Store(tmp_path / folder, "loop")
+    size = (first := store.write({}, {})).stat().st_size
+    monkeypatch.setattr("pathlib.Path.unlink", refuse)
+    for _ in range(2):
+        store.write({}, {})
+    assert first.stat().st_size == (size if size_in_the_trash is None else size_in_the_trash)
