@@ -15,7 +15,7 @@ concurrency:
 
 jobs:
   linux:
-    name: Linux, Python ${{ matrix.python }}
+    name: Linux, Python ${{ matrix.python }}, ${{ matrix.command }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     strategy:
@@ -26,6 +26,8 @@ jobs:
           - { python: "3.10", command: scripts/test }
           - { python: "3.12", command: TENSORFLOW=2.18 scripts/test }
           - { python: "3.13", command: scripts/test }
+          - { python: "3.14", command: scripts/test }
+          - { python: "3.12", command: KERAS=3.12 scripts/test }
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
