@@ -1,83 +1,114 @@
-"""What a series of memory readings says: how fast it grows, and whether it is about to hit a wall."""
+"""Verdicts on a series of memory readings: a leak or one large allocation, its rate, and whether a limit is near."""
 
 import collections
 import itertools
-import math
+from typing import NamedTuple
 
 from safetrain.memory.causes import Cause
 from safetrain.memory.sizes import MIB, format_size
+from safetrain.memory.work import WorkClock
 
 _MAX_READINGS = 128
 _MIN_STEADY_SECONDS = 5.0
 _NOISE = 16 * MIB
-# No leak that lets a job get anywhere is this fast.
-_SUDDEN_BYTES, _SUDDEN_RATE = 256 * MIB, 300 * MIB
-_YOUNG_SECONDS = 30.0
+_SUDDEN_BYTES = 256 * MIB
+# Work is in the unit of `WorkClock`: additions in Python, of which a CPU does some 50 million a second.
+_SUDDEN_BYTES_PER_ADDITION = 4  # a job that gains a float32 for each addition has no time to train
+_WORK_BETWEEN_RECENT_READINGS = 2.5e6
+_START_UP_WORK = 1.5e9
+
+
+class Reading(NamedTuple):
+    """A job's memory in bytes, with the time and the job's work so far."""
+
+    seconds: float
+    used: int
+    work: float = 0.0
 
 
 class Growth:
-    """A run's readings, thinned as it goes on so that they cover all of it in fixed space."""
+    """A run's memory readings, thinned as the run goes on so that they cover all of it in fixed space.
 
-    def __init__(self) -> None:
-        self._readings: list[tuple[float, int]] = []
-        self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=_MAX_READINGS)
+    Args:
+        clock: Measures the work of the job that is read. The default measures this process.
+    """
+
+    def __init__(self, clock: WorkClock | None = None) -> None:
+        self._clock = clock or WorkClock()
+        self._readings: list[Reading] = []
+        self._recent: collections.deque[Reading] = collections.deque(maxlen=_MAX_READINGS)
         self._spacing = 0.02
-        self.latest = (0.0, 0)
+        self.latest = Reading(0.0, 0)
         self.peak = 0
 
     def add(self, seconds: float, used: int) -> None:
-        self.latest, self.peak = (seconds, used), max(self.peak, used)
-        if not self._recent or seconds - self._recent[-1][0] >= 0.05:
+        self.latest, self.peak = Reading(seconds, used, self._clock.read(seconds)), max(self.peak, used)
+        if not self._recent or self.latest.work - self._recent[-1].work >= _WORK_BETWEEN_RECENT_READINGS:
             self._recent.append(self.latest)
-        if not self._readings or seconds - self._readings[-1][0] >= self._spacing:
+        if not self._readings or seconds - self._readings[-1].seconds >= self._spacing:
             self._readings.append(self.latest)
         if len(self._readings) > _MAX_READINGS:
             self._readings = self._readings[::2]
-            self._spacing = (seconds - self._readings[0][0]) / len(self._readings)
+            self._spacing = (seconds - self._readings[0].seconds) / len(self._readings)
 
     @property
     def readings(self) -> list[tuple[float, int]]:
-        return [*self._readings, self.latest] if self._readings else []
+        """The time and the bytes of each reading that is kept."""
+        return [(each.seconds, each.used) for each in [*self._readings, self.latest]] if self._readings else []
 
     def describe(self) -> str:
-        """Return a sentence on the later half of the run, which leaves out its warm-up."""
-        now, used = self.latest
-        earlier = [reading for reading in self._readings if reading[0] < now]
+        """Return a sentence that gives the rate of growth in the later half of the run, which leaves out warm-up."""
+        now, used, _ = self.latest
+        earlier = [reading for reading in self._readings if reading.seconds < now]
         if not earlier:
             return ""
-        then, used_then = earlier[len(earlier) // 2]
+        then, used_then, _ = earlier[len(earlier) // 2]
         if used - used_then < MIB:
             return "Memory was not growing."
         rate = (used - used_then) / (now - then)
         amount, period = (rate, "second") if rate >= MIB else (60 * rate, "minute")
         return f"Memory grew by {format_size(int(amount))} a {period}."
 
-    def cause(self, last_write: float = math.inf) -> Cause:
-        """Judge by the pace alone. A job that has written nothing since `last_write` has saved nothing since."""
-        now, used = self.latest
-        rises = [(used - then_used - _SUDDEN_RATE * (now - then), then, then_used) for then, then_used in self._recent]
-        _, began, before = max(rises, default=(0, now, used))
-        if used - before < max(_SUDDEN_BYTES, used / 4):
+    def cause(self, last_write: Reading | None = None) -> Cause:
+        """Tell one large allocation from a leak, by how little work the job did while its memory rose.
+
+        After one large allocation a restart helps only if the job had leaked before, or may have saved a checkpoint
+        in the second half of the rise.
+
+        Args:
+            last_write: The last reading before the job last wrote anything, or None if that is unknown.
+        """
+        end = self.latest
+
+        def rise_beyond_work(start: Reading) -> float:
+            return end.used - start.used - _SUDDEN_BYTES_PER_ADDITION * (end.work - start.work)
+
+        start = max([end, *self._recent, *self._readings], key=rise_beyond_work)
+        if end.used - start.used < max(_SUDDEN_BYTES, end.used / 4):
             return Cause("", is_growth=True)
-        earlier = [nbytes for then, nbytes in self._readings if then <= began] or [before]
-        has_leaked = began - self._readings[0][0] > _YOUNG_SECONDS and before - earlier[len(earlier) // 4] > 4 * _NOISE
+        earlier = [each.used for each in self._readings if each.seconds <= start.seconds]
+        has_leaked = start.work > _START_UP_WORK and start.used - earlier[len(earlier) // 4] > 4 * _NOISE
+        may_have_saved = last_write is None or (
+            last_write.seconds > start.seconds and last_write.used > (start.used + end.used) / 2
+        )
         return Cause(
-            f"Memory rose by {format_size(used - before)} in the last {now - began:.1f} s. That is the pace of one "
-            "large allocation, such as a batch that is too large or data that is loaded whole.",
-            restart_helps=has_leaked or last_write > (began + now) / 2,
+            f"Memory rose by {format_size(end.used - start.used)} in the last {end.seconds - start.seconds:.1f} s, "
+            "with little other work. That points to one large allocation, such as a batch that is too large or data "
+            "that is loaded whole.",
+            restart_helps=has_leaked or may_have_saved,
         )
 
     def steady_rate(self) -> float | None:
         """Return bytes a second if the last four fifths of the run each began well above the one before."""
         fifth = len(self._readings) // 5
-        if not fifth or self._readings[-1][0] - self._readings[0][0] < _MIN_STEADY_SECONDS:
+        if not fifth or self._readings[-1].seconds - self._readings[0].seconds < _MIN_STEADY_SECONDS:
             return None
         recent = self._readings[-4 * fifth :]
-        floors = [min(used for _, used in recent[i : i + fifth]) for i in range(0, 4 * fifth, fifth)]
+        floors = [min(each.used for each in recent[i : i + fifth]) for i in range(0, 4 * fifth, fifth)]
         rises = [later - earlier for earlier, later in itertools.pairwise(floors)]
         if sum(rises) < _NOISE or min(rises) < max(rises) / 3:
             return None
-        return sum(rises) / (recent[3 * fifth][0] - recent[0][0])
+        return sum(rises) / (recent[3 * fifth].seconds - recent[0].seconds)
 
 
 class Approach:

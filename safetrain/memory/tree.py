@@ -1,12 +1,15 @@
 """A process and its descendants: what they cost together, and how to end them."""
 
 import contextlib
+import os
+import sys
 import time
 from collections.abc import Callable, Collection
 
 import psutil
 
 from safetrain.memory.usage import share_of, usage_of
+from safetrain.memory.work import CpuSample
 
 _GONE = (OSError, psutil.Error)
 
@@ -26,6 +29,8 @@ class ProcessTree:
         self._overlap = 0
         self._overlap_of: set[int] = set()
         self._overlap_expires = 0.0
+        self._cpu_times: dict[int, tuple[float, float]] = {}
+        self._user = self._system = 0.0
         self._refresh()
 
     def usage(self, *, exact: bool = False) -> int:
@@ -44,6 +49,18 @@ class ProcessTree:
             self._overlap, self._overlap_of = max(0, total - _add_up(share_of, pids)), pids
             self._overlap_expires = start + max(1.0, 100 * (time.monotonic() - start))
         return max(0, total - self._overlap)
+
+    def cpu_sample(self) -> CpuSample:
+        """Return the CPU times of the members, past ones included, and on Linux whether all are asleep."""
+        pids = self._members.keys() - self._spare
+        before, self._cpu_times = self._cpu_times, {}
+        for pid in pids:
+            with contextlib.suppress(*_GONE):
+                times, (user, system) = self._members[pid].cpu_times(), before.get(pid, (0.0, 0.0))
+                self._cpu_times[pid] = times.user, times.system
+                self._user += times.user - user
+                self._system += times.system - system
+        return CpuSample(self._user, self._system, all(map(_is_asleep, pids)) if sys.platform == "linux" else None)
 
     def freeze(self) -> None:
         """Suspend every member, so that none allocates more or starts another."""
@@ -97,6 +114,16 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except _GONE:
         return False
+
+
+def _is_asleep(pid: int) -> bool:
+    """Return whether no thread of a Linux process is runnable (state R) or waits for a disk or a page (state D)."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as stat:
+                if stat.read().rpartition(b") ")[2].startswith((b"R", b"D")):
+                    return False
+    return True
 
 
 def _add_up(measure: Callable[[int], int], pids: Collection[int]) -> int:

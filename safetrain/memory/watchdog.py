@@ -15,6 +15,7 @@ from safetrain.memory.limits import Limit, MachineLimit, StatedLimit
 from safetrain.memory.sizes import GIB
 from safetrain.memory.supervision import request_restart
 from safetrain.memory.tree import ProcessTree, is_alive
+from safetrain.memory.work import WorkClock
 from safetrain.messages import tell
 
 _FASTEST_FILL = 32 * GIB  # bytes a second; with huge pages, one thread alone passes 10 GiB
@@ -25,7 +26,7 @@ class TreeMonitor:
 
     def __init__(self, tree: ProcessTree, limit: int | None) -> None:
         self.tree = tree
-        self.growth = Growth()
+        self.growth = Growth(WorkClock(tree.cpu_sample))
         self.pause = 0.0  # seconds for which the tree can safely go unwatched
         self._limits: list[Limit] = [MachineLimit(last_resort=True)]
         if limit is not None:

@@ -119,7 +119,7 @@ class Attempt:
         if cause in _CRASH_SIGNALS:
             return ChildCrashedError(f"{name} crashed in native code, with {cause}. Its Python stack is printed above.")
         if cause == "SIGKILL" and oom_kills() > self._oom_kills:
-            held = format_size(self._monitor.growth.latest[1])
+            held = format_size(self._monitor.growth.latest.used)
             return MemoryLimitError(f"{name} was killed by the system for lack of memory, when it held {held}.")
         return ChildKilledError(f"{name} was killed by {cause} from outside, as by a user or a job scheduler.")
 

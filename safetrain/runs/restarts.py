@@ -24,7 +24,7 @@ class Restarts:
 
         Args:
             is_dead_end: Whether any process would run out of memory at the same point.
-            is_sudden: Whether its memory rose too fast for a leak.
+            is_sudden: Whether its memory went into one large allocation, and not into a leak.
         """
         if is_dead_end:
             return "A restart would need the same memory, so none is made. Raise the limit, or make that smaller."

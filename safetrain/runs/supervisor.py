@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import math
 import os
 import signal
 import subprocess
@@ -16,7 +15,7 @@ from types import FrameType
 import psutil
 
 from safetrain.memory.causes import Cause
-from safetrain.memory.growth import Growth
+from safetrain.memory.growth import Growth, Reading
 from safetrain.memory.room import oom_kills
 from safetrain.memory.supervision import Supervision, dead_end, take_notes
 from safetrain.memory.tree import ProcessTree
@@ -96,10 +95,10 @@ class Supervisor:
         )
         if self._stop_signal is not None:  # it came while there was no child to pass it to
             child.send_signal(self._stop_signal)
-        monitor, writes = TreeMonitor(ProcessTree(child.pid), self._limit), _Writes(child.pid)
+        monitor, writes = TreeMonitor(ProcessTree(child.pid), self._limit), _WriteWatcher(child.pid)
         self.attempts.append(monitor.growth)
         while child.poll() is None:
-            writes.look()
+            writes.poll(monitor.growth.latest)
             if breach := monitor.breach():
                 monitor.tree.kill()
                 child.wait()
@@ -129,20 +128,23 @@ class Supervisor:
             self._child.send_signal(number)
 
 
-class _Writes:
-    """A watcher of when a process last wrote anything, and so may have saved a checkpoint of its own."""
+class _WriteWatcher:
+    """Watches when a process last wrote anything, and so may have saved a checkpoint of its own."""
 
     def __init__(self, pid: int) -> None:
         self._pid, self._count = pid, 0
-        self.latest = -math.inf
+        self.latest: Reading | None = Reading(0.0, 0)
+        """The last memory reading before the latest write, or None where the system doesn't count writes."""
 
-    def look(self) -> None:
+    def poll(self, previous: Reading) -> None:
+        """Check for writes since the reading `previous`."""
         try:
             count = psutil.Process(self._pid).io_counters().write_count
         except (AttributeError, OSError, psutil.Error):  # macOS doesn't say
-            count = self._count + 1
+            self.latest = None
+            return
         if count != self._count:
-            self._count, self.latest = count, time.monotonic()
+            self._count, self.latest = count, previous
 
 
 def _in_terminal_foreground() -> bool:

@@ -135,6 +135,21 @@ def test_one_large_allocation_is_no_leak_and_is_not_restarted(tmp_path):
     assert "leak" not in result.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["time.sleep(0.02)", "sum(range(10**6))"], ids=["waiting", "computing"])
+def test_a_steady_leak_of_the_same_size_is_restarted(tmp_path, step):
+    source = f"""
+        import pathlib, time
+        print("started", flush=True)
+        if not (mark := pathlib.Path(__file__).with_name("leaked")).exists():
+            mark.touch()
+            kept = [(b"x" * 2**20, {step}) for _ in range(1000)]
+    """
+    result = run_python(*RUN, "--memory-limit", "400MiB", "--restarts", "1", write_script(tmp_path, source))
+    assert (result.returncode, result.stdout) == (0, "started\nstarted\n")
+    assert "Memory grew by" in result.stderr
+
+
 def test_a_guard_inside_tells_the_supervisor_what_took_the_memory(tmp_path):
     source = """
         import time, numpy as np, keras, safetrain
