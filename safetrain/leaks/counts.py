@@ -1,7 +1,6 @@
-"""The counters that cost next to nothing to read."""
+"""Cheap counts of what TensorFlow, pyplot and Python hold, and a search for the live instances of a class."""
 
 import gc
-import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -28,9 +27,8 @@ def open_figures() -> int:
 def live_instances(*classes: type) -> list[Any]:
     """Return every instance of these classes that the garbage collector knows."""
     wanted = {kind for base in classes for kind in _with_subclasses(base)}
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, range(3))))
-    # One call into C, so that no other thread runs while we refer to a tuple that it is still building.
-    return list(itertools.compress(objects, map(wanted.__contains__, map(type, again))))
+    # An instance refers to its class. A list of all objects would include tuples that other threads are still building.
+    return [each for each in gc.get_referrers(*wanted) if type(each) in wanted]
 
 
 def _with_subclasses(base: type) -> Iterator[type]:
