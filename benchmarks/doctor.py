@@ -27,7 +27,7 @@ import tensorflow as tf
 
 from safetrain import MemoryGuard, diagnose
 from safetrain.doctor.child import Doctor
-from safetrain.doctor.report import Report
+from safetrain.doctor.report import DoctorReport
 from tests.doctor import programs
 
 FORK = multiprocessing.get_context("fork")
@@ -72,9 +72,9 @@ def as_script(name, seconds, rounds=10**9):
         child = FORK.Process(target=watch_script, args=([script, name], report, seconds))
         child.start()
         child.join()
-        seen = Report.from_json(report.read_text())
+        seen = DoctorReport.from_json(report.read_text())
     if seen.ending == "failed":
-        raise RuntimeError(seen.story)
+        raise RuntimeError(seen.summary)
     return seen.diagnosis
 
 

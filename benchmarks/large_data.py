@@ -54,7 +54,7 @@ def opened(folder, kind):
 
 
 def warm(folder, kind):
-    """Read its files once, so that the disk's speed doesn't count."""
+    """Read the data's files once, so that the disk's speed doesn't count."""
     for path in folder.glob({"memory map": "x.npy", "HDF5": "x.h5", "zarr": "x.zarr/c/*/*"}.get(kind, "part*.npy")):
         with open(path, "rb", buffering=0) as file:
             while file.read(1 << 20):
@@ -90,7 +90,7 @@ def fit(folder, kind, with_keras=False):
 
 
 def first_steps(folder, rows):
-    """The file has no chunk written, so takes no room."""
+    """Measure the first steps on a huge file. The file has no chunk written, so takes no room."""
     from safetrain import SafeTrainer
 
     with h5py.File(folder / "empty.h5", "w") as file:

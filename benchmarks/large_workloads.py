@@ -31,7 +31,7 @@ class LargeWorkload:
         return dataclasses.replace(self, batch_size=batch_size, steps=steps or self.steps)
 
     def without_dropout(self) -> "LargeWorkload":
-        """For gpt and text_cnn."""
+        """Return this workload with no dropout, which gpt and text_cnn offer."""
         return dataclasses.replace(self, build=functools.partial(self.build, dropout=0))
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:

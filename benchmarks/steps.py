@@ -55,7 +55,7 @@ def numpy_loop(ours, folder, shuffle=False):
 
 
 def numpy_loop_shuffled(ours, folder):
-    """Ours shuffles, which the user's slices don't."""
+    """Run the NumPy loop through SafeTrainer with shuffling, which the user's slices lack."""
     return numpy_loop(ours, folder, shuffle=True)
 
 

@@ -109,7 +109,7 @@ CASES = {case.__name__: case for case in TRIALS}
 
 
 def total_usage():
-    """With `isolated`, the server that children fork from must stay flat too."""
+    """Return the memory of this process and its children, among them the fork server of `isolated`."""
     return memory_usage() + sum(usage_of(child.pid) for child in psutil.Process().children())
 
 

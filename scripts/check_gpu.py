@@ -74,7 +74,7 @@ def a_split_batch_trains_as_a_whole_one():
     return gap(split, whole) < 5e-3, f"within {gap(split, whole):.0e}"
 
 
-def a_resumed_run_ends_where_a_calm_one_does():
+def a_resumed_run_ends_where_an_undisturbed_one_does():
     def train(folder, epochs):
         model = model_of("dense", dropout=0.2)
         with contextlib.redirect_stderr(io.StringIO()):
@@ -83,7 +83,7 @@ def a_resumed_run_ends_where_a_calm_one_does():
 
     with tempfile.TemporaryDirectory() as folder:
         train(f"{folder}/stopped", 1)
-        found = gap(train(f"{folder}/stopped", 3), train(f"{folder}/calm", 3))
+        found = gap(train(f"{folder}/stopped", 3), train(f"{folder}/undisturbed", 3))
     return found < 1e-4, f"within {found:.0e}" if found else "bit for bit"
 
 
@@ -92,7 +92,7 @@ CHECKS = [
     the_weights_are_those_of_fit,
     it_is_no_slower_than_fit,
     a_split_batch_trains_as_a_whole_one,
-    a_resumed_run_ends_where_a_calm_one_does,
+    a_resumed_run_ends_where_an_undisturbed_one_does,
     training_is_flat,
 ]
 

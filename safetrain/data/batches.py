@@ -21,11 +21,11 @@ class Batch(NamedTuple):
 
     layout: Layout
     values: list[Any]
-    """Tensors, or NumPy arrays that are ours alone."""
+    """Tensors, or NumPy arrays that nothing else refers to."""
 
     @classmethod
     def of(cls, nest: Any, *, cast: bool = False, sequence: type = tuple) -> "Batch":
-        """With `cast`, NumPy floats become `floatx`. Lists become a `sequence`."""
+        """Copy a nest of arrays into a batch. With `cast`, NumPy floats become `floatx`. Lists become a `sequence`."""
         leaves, tree = nests.flatten(nest, sequence=sequence)
         values = [own_copy(leaf, cast) for leaf in leaves]
         return cls(Layout.of(tree, values), [value for value in values if value is not None])
@@ -47,10 +47,11 @@ class Batch(NamedTuple):
                 )
 
     def text_bytes(self) -> int:
-        """Return the length of all its strings."""
+        """Return the total length of the batch's strings."""
         return text_bytes(value for value, spec in zip(self.values, self.layout.specs, strict=True) if spec.dense)
 
     def alone(self) -> Chunk:
+        """Return a chunk of just this batch."""
         return Chunk(self.layout, [as_tensor(value) for value in self.values])
 
 
@@ -65,20 +66,24 @@ def text_bytes(values: Iterable[Any]) -> int:
 
 
 def stack(batches: Sequence[Batch]) -> Chunk:
-    """Join batches of one layout."""
+    """Stack batches of one layout into a chunk."""
     columns = zip(*[batch.values for batch in batches], strict=True)
     return Chunk(batches[0].layout, list(map(_stacked, columns)), True, 0, len(batches))
 
 
 def _stacked(column: Sequence[Any]) -> tf.Tensor:
-    """`tf.stack` would cache a kernel for each count, so NumPy does it; but for strings, which it would convert."""
+    """Stack values along a new first axis.
+
+    NumPy does it, since `tf.stack` caches a kernel for each count. String tensors, which NumPy would have to convert,
+    are stacked by TensorFlow, with their count padded to a power of two.
+    """
     if all(isinstance(value, tf.Tensor) for value in column) and column[0].dtype == tf.string:
         return tf.raw_ops.Pack(values=[*column, *column[: (1 << (len(column) - 1).bit_length()) - len(column)]])
     return as_tensor(np.array(list(map(np.asarray, column))))
 
 
 def as_tensor(value: Any) -> Any:
-    """Return a tensor as it is, and hand an array that is ours alone over to TensorFlow."""
+    """Return a tensor as it is, and wrap an array without a copy. Nothing else may write to that array."""
     if not isinstance(value, np.ndarray):
         return value
     return graphs.adopt(value, tf.string if value.dtype.kind == "O" else None)

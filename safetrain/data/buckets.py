@@ -14,13 +14,14 @@ from safetrain.data.layout import Layout, LeafSpec
 
 
 def check_buckets(lengths: Any) -> list[int]:
+    """Return the `buckets` argument as sorted, distinct lengths, or raise an error."""
     if isinstance(lengths, str) or not isinstance(lengths, Iterable) or not (listed := list(lengths)):
         raise ValueError(f"`buckets` must list the lengths to pad to, as [32, 64, 128] does, but is {lengths!r}.")
     return sorted({arguments.count("buckets", length) for length in listed})
 
 
 class Padder:
-    """A padder of batches, to the next of a few fixed lengths.
+    """Pads batches to the next of a few fixed lengths.
 
     It pads axis 1 of each tensor in which that axis is ragged, is left open by `spec`, or has been seen to vary.
     """

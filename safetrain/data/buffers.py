@@ -14,7 +14,7 @@ _WORTH_KEEPING = 1 << 20
 
 
 class Buffers:
-    """A pool of large arrays, used again and again.
+    """A pool of memory for large arrays.
 
     Left to malloc, large freed batches pile up in the arena of each thread that has gathered.
     """
@@ -23,6 +23,7 @@ class Buffers:
         self._free: collections.deque[bytearray] = collections.deque(maxlen=2)
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
+        """Return an uninitialised array that TensorFlow can adopt without a copy."""
         nbytes = math.prod(shape) * dtype.itemsize
         raw = self._lend(nbytes + _ALIGNMENT) if nbytes >= _WORTH_KEEPING else np.empty(nbytes + _ALIGNMENT, np.uint8)
         return _aligned(raw, shape, dtype)
@@ -41,7 +42,7 @@ class Buffers:
 
 
 def padded(stack: np.ndarray, capacity: int) -> np.ndarray:
-    """Return a longer copy of a stack. No step reads the padding, so its pages are never touched."""
+    """Return a copy of a stack, padded to `capacity` batches. No step reads the padding, so it takes no memory."""
     shape = (capacity, *stack.shape[1:])
     if stack.dtype.hasobject:
         return np.resize(stack, shape)

@@ -1,4 +1,4 @@
-"""What every kind of array offers to a table."""
+"""The interface through which a `Table` reads rows from any kind of array."""
 
 import abc
 from collections.abc import Sequence
@@ -14,19 +14,21 @@ Rows = np.ndarray | slice
 
 
 class Column(abc.ABC):
-    """An array of any kind, as the rows that a batch takes from it."""
+    """An array of any kind, from which batches gather their rows."""
 
     spec: LeafSpec
-    """That of the whole array, after the cast."""
+    """The dtype and shape of the whole array, after the cast."""
 
     def __len__(self) -> int:
         return self.spec.shape[0] or 0
 
     def batch_form(self, rows: int | None) -> LeafSpec:
+        """Return the spec of a batch of this many rows."""
         return self.spec._replace(shape=(rows, *self.spec.shape[1:]))
 
     @property
     def part_dtypes(self) -> list[tf.DType]:
+        """The dtypes of the arrays that `gather` returns."""
         return [self.spec.dtype]
 
     @property
@@ -36,7 +38,7 @@ class Column(abc.ABC):
 
     @property
     def held_bytes(self) -> int:
-        """What it allocates to hold rows that it has read."""
+        """The bytes that the column allocates to cache rows."""
         return 0
 
     @property
@@ -45,20 +47,24 @@ class Column(abc.ABC):
         return {}
 
     def prepared(self, rows: range, order: Lanes | bool) -> "Column":
-        """Return a column for one thread to read these rows from: by lanes, shuffled row by row, or in turn."""
+        """Return a column from which one thread can read `rows` efficiently.
+
+        Args:
+            order: How the rows will be read: by `Lanes`, shuffled row by row (True), or in sequence (False).
+        """
         return self
 
     @abc.abstractmethod
     def gather(self, rows: Rows) -> list[np.ndarray]:
-        """Return the parts of these rows' tensor, as copies for TensorFlow to adopt.
+        """Return the component arrays of these rows' tensor, as copies for TensorFlow to adopt.
 
-        It runs on the pipeline's thread, so uses NumPy alone.
+        This runs on the pipeline's thread, so uses NumPy alone.
         """
 
     def sample(self, rows: Rows) -> list[np.ndarray]:
-        """Return what stands for these rows in a fingerprint. Checkpoints store that, so it must never change."""
+        """Return the arrays that a fingerprint hashes for these rows. Checkpoints store it, so they can't change."""
         return self.gather(rows)
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
-        """Make one batch from its parts, eagerly or in a graph."""
+        """Make one batch from the components that `gather` returned, eagerly or in a graph."""
         return parts[0] if tf.executing_eagerly() else tf.ensure_shape(parts[0], self.batch_form(rows).shape)

@@ -16,7 +16,11 @@ class _Columnar(Storage):
     """A table, which has the shape (rows, columns), or one column, whose values may be lists of one length."""
 
     def _describe(self, rows: int, columns: Iterable[tuple[str, np.ndarray, bool]]) -> None:
-        """Take the dtype from each column's name, first values that aren't missing, and whether any is."""
+        """Set the shape, the dtype and the chunk size.
+
+        Args:
+            columns: For each column, its name, its first values that aren't missing, and whether any value is missing.
+        """
         dtypes, text = [], []
         for name, values, has_gaps in columns:
             is_text = values.dtype.kind in "OSU" and all(isinstance(each, (str, bytes)) for each in values.flat)
@@ -123,13 +127,13 @@ def _first_present(column: Any) -> Any:
 
 
 def _is_plain(kind: Any) -> bool:
-    """A struct is a file to decode, such as an image."""
+    """Tell whether an Arrow type holds no struct. A struct is a file to decode, such as an image."""
     kind = getattr(kind, "storage_type", kind)
     return _is_plain(kind.value_type) if hasattr(kind, "value_field") else not kind.num_fields
 
 
 def _from_arrow(column: Any) -> np.ndarray:
-    """Lists of one length become an axis. Others are left as objects, for `stacked` to refuse."""
+    """Convert an Arrow column to NumPy. Lists of one length become an axis; others stay objects, and are refused."""
     if hasattr(column, "chunks"):
         column = column.combine_chunks()
     if hasattr(column.type, "storage_type"):

@@ -1,4 +1,4 @@
-"""One of the user's arrays, from which rows are gathered and cast without copying the whole."""
+"""A `Column` for each kind of array in memory. Each gathers and casts rows without copying the whole array."""
 
 import mmap
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class DenseColumn(Column):
 
 
 class FrameColumn(Column):
-    """A data frame, whose `to_numpy()` would copy all of it as soon as its columns differ in dtype."""
+    """A column that is a pandas frame, converted by the batch: `to_numpy()` copies a whole frame of mixed dtypes."""
 
     def __init__(self, frame: Any, name: str, cast: bool) -> None:
         self._frame, self._dtype = frame, frames.common_dtype(frame, name, cast)
@@ -69,7 +69,7 @@ class FrameColumn(Column):
 
 
 class SparseColumn(Column):
-    """A sparse array, whose batches have their entries in row-major order and once each, as sparse ops assume."""
+    """A column that is a sparse array. A batch's entries are distinct and in row-major order, as sparse ops assume."""
 
     def __init__(self, array: CompressedRows, name: str, cast: bool) -> None:
         self._array, self._dtype = array, batch_dtype(array.values, name, cast)
@@ -146,7 +146,7 @@ def is_array(value: Any) -> bool:
 
 
 def column_of(value: Any, name: str, *, cast: bool = True) -> Column:
-    """Wrap an array of any kind. With `cast`, floats are gathered as Keras's `floatx`."""
+    """Return the `Column` for an array of any kind. With `cast`, floats are gathered as Keras's `floatx`."""
     if isinstance(value, tf.RaggedTensor):
         return RaggedColumn(value, name, cast)
     if is_sparse(value):
@@ -166,7 +166,7 @@ def column_of(value: Any, name: str, *, cast: bool = True) -> Column:
 
 
 def as_numpy(value: Any, name: str) -> np.ndarray:
-    """Return a view of `value` where its library allows one."""
+    """Return `value` as a NumPy array: a view, where its library allows one."""
     if frames.is_pandas(value):
         dtype = frames.common_dtype(value, name, cast=False)
         is_plain = value.ndim == 1 and isinstance(value.dtype, np.dtype)

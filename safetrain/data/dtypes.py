@@ -13,7 +13,7 @@ def floatx() -> np.dtype[Any]:
 
 
 def batch_dtype(array: np.ndarray, name: str, cast: bool) -> np.dtype[Any]:
-    """Return the dtype in which an array's rows reach TensorFlow; text travels as objects."""
+    """Return the dtype in which an array's rows reach TensorFlow; for text, that is `object`."""
     dtype = array.dtype
     if dtype.kind in "SUT" or (dtype.kind == "O" and all(isinstance(item, (str, bytes)) for item in array.flat)):
         return np.dtype(object)

@@ -1,7 +1,7 @@
-"""The shuffle of data that is cheap to read only in runs of neighbouring rows, as chunked files are.
+"""A block shuffle, for data that is cheap to read only in runs of neighbouring rows, as chunked files are.
 
-The rows are cut into equal lanes, and every stretch of a lap draws from all lanes alike. So a file that is sorted by
-class gives each batch the mix of the whole. A lane visits its runs in a random order, and only its present one is held.
+The rows are cut into equal ranges, the lanes, and the shuffle interleaves them evenly. So a file that is sorted by
+class gives each batch the mix of the whole. A lane visits its runs in a random order, and one at a time is in memory.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 _MIB = 1 << 20
-# Data up to this size is held whole and shuffled row by row. Of more, this much is held, or twice if chunks are large.
+# Data up to this size is cached whole and shuffled row by row. Of larger data, one to two times this much is cached.
 WINDOW_BYTES = 64 * _MIB
 _LEAST_LANES, _MOST_LANES = 16, 1024
 _ENOUGH_LANES = 32
@@ -22,14 +22,14 @@ _SPARE_ROWS = 3
 
 
 class Lanes(NamedTuple):
-    """A number of lanes, and the length of a run. Checkpoints store it, so `order` must never change."""
+    """A block shuffle's number of lanes and rows in a run. Checkpoints store both, so `order` must never change."""
 
     lanes: int
     run_rows: int
 
     @classmethod
     def of(cls, rows: int, row_bytes: int, chunk_rows: int) -> "Lanes | None":
-        """Return None if the rows are few enough to be held, or so large that each is worth a read."""
+        """Plan the shuffle. Return None if all rows fit in the cache, or if each is large enough to be read alone."""
         if rows * row_bytes <= WINDOW_BYTES:
             return None
         run = chunk_rows * -(-_LEAST_RUN_BYTES // (chunk_rows * row_bytes))
@@ -41,10 +41,11 @@ class Lanes(NamedTuple):
 
     @property
     def runs_held(self) -> int:
+        """How many runs a reader must cache so as to read each only once."""
         return self.lanes + max(self.lanes // 8, self.lanes * _SPARE_ROWS // self.run_rows) + 2
 
     def order(self, rows: range, random: np.random.RandomState) -> np.ndarray:
-        """Return a lap's rows. It allocates little beside them."""
+        """Return the shuffled row numbers for one pass over the data, allocating little beside the result."""
         order = np.empty(len(rows), np.int32 if rows.stop < 2**31 else np.int64)
         start = rows.start
         for place in random.permutation(self.lanes):  # the first places have a row more, which ends the lap

@@ -32,7 +32,7 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def leaf_names(tree: Tree, root: str) -> list[str]:
-    """Spell each leaf as Python would reach it, such as `x['image'][0]`."""
+    """Return the Python expression that reaches each leaf, such as `x['image'][0]`."""
     if tree is None:
         return [root]
     keys = tree.keys or range(len(tree.children))

@@ -17,7 +17,7 @@ from safetrain.errors import SafeTrainError
 class Loader:
     """A NumPy function for a pipeline to call.
 
-    TensorFlow may keep what `tf.numpy_function` closes over for good, so the pipeline holds this only weakly.
+    TensorFlow may keep what `tf.numpy_function` closes over for good, so the pipeline holds the loader only weakly.
     """
 
     def __init__(self, load: Callable[..., list[np.ndarray]], table: Table) -> None:
@@ -27,6 +27,7 @@ class Loader:
         self._dtypes = [dtype for column in table.columns for dtype in column.part_dtypes]
 
     def op(self) -> Callable[..., Sequence[tf.Tensor]]:
+        """Return a function for `Dataset.map` that calls `load` with its scalar tensors as integers."""
         loader, dtypes = weakref.ref(self), self._dtypes
 
         def load(*indices: np.ndarray) -> list[np.ndarray]:
@@ -45,7 +46,7 @@ class Loader:
 
 
 def prefetched(loader: Loader, numbers: range) -> tf.data.Dataset:
-    """Return `loader.load(number)` for each number. One stack ahead is enough, as it holds many steps' work."""
+    """Return a data set of `loader.load(number)` for each number. It prefetches one stack, which feeds many steps."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
@@ -76,10 +77,10 @@ def safe_dataset(
     seed = arguments.shuffle_seed(seed) if shuffle else 0
     lanes = table.lanes() if shuffle is True else None
     order = Order(table.rows, batch_size, shuffle, seed, lanes)
-    prepared, turn = table.prepared(lanes or shuffle is True), threading.Lock()
+    prepared, lock = table.prepared(lanes or shuffle is True), threading.Lock()
 
     def load(lap: int, index: int) -> list[np.ndarray]:
-        with turn:  # several iterators share the rows that are held
+        with lock:  # several iterators share the cached rows
             return prepared.gather(order.batches(lap, index, 1))
 
     loader = Loader(load, table)

@@ -25,6 +25,7 @@ def check_record_files(dataset: tf.data.Dataset) -> None:
 
 
 def _check_file(path: str, most_records: int) -> int:
+    """Check the first `most_records` records of a file, and return how many were checked."""
     size, position, records = os.path.getsize(path), 0, 0
     if size and not _opens_as(path, ""):
         for compression in ("GZIP", "ZLIB"):

@@ -49,7 +49,7 @@ class Shards:
         return f"<{len(self._parts)} shards, {self.dtype}{list(self.shape)}>"
 
     def __reduce__(self) -> tuple[type["Shards"], tuple[list[Any]]]:
-        return Shards, (self._given,)  # a file goes by its name
+        return Shards, (self._given,)  # a file is pickled as its path
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

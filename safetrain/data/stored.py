@@ -1,4 +1,4 @@
-"""A column whose rows stay in their storage, and are read in runs, of which a fixed number is held."""
+"""A column whose rows stay in their storage. They are read in runs of neighbouring rows, through a small cache."""
 
 import copy
 import math
@@ -18,14 +18,14 @@ _PIECE_BYTES = 256 << 10
 
 
 class StoredColumn(Column):
-    """An array of another library's. Only what `prepared` returns holds any rows."""
+    """A column that reads from another library's array. Only the copy that `prepared` returns caches rows."""
 
     def __init__(self, storage: Storage, cast: bool) -> None:
         self._storage, self._buffers = storage, Buffers()
         self._dtype = batch_dtype(storage.sample, storage.name, cast)
         self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=storage.shape)
         self._row_bytes = max(1, self.batch_form(1).nbytes)
-        self._held: _HeldRuns | None = None
+        self._cache: _RunCache | None = None
 
     @property
     def chunking(self) -> tuple[int, int] | None:
@@ -33,7 +33,7 @@ class StoredColumn(Column):
 
     @property
     def held_bytes(self) -> int:
-        return self._held.rows * self._row_bytes if self._held else 0
+        return self._cache.rows * self._row_bytes if self._cache else 0
 
     def prepared(self, rows: range, order: Lanes | bool) -> Column:
         if self._storage.reads_any_row:
@@ -50,15 +50,15 @@ class StoredColumn(Column):
             run, count = order.run_rows, order.runs_held
         prepared = copy.copy(self)
         prepared._buffers = Buffers()
-        prepared._held = _HeldRuns(self._storage, self._dtype, rows, run, count)
+        prepared._cache = _RunCache(self._storage, self._dtype, rows, run, count)
         return prepared
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         shape = (len(wanted), *self._storage.shape[1:])
         batch = np.empty(shape, object) if self.spec.dtype == tf.string else self._buffers.empty(shape, self._dtype)
-        if self._held:
-            self._held.copy_to(batch, wanted)
+        if self._cache:
+            self._cache.copy_to(batch, wanted)
         elif self._storage.reads_any_row:
             piece = max(1, STACK_BYTES // self._row_bytes)
             for start in range(0, len(wanted), piece):
@@ -68,7 +68,7 @@ class StoredColumn(Column):
         return [batch]
 
     def _read_scattered(self, batch: np.ndarray, rows: np.ndarray) -> None:
-        """Read no chunk twice, and little beside the rows that are wanted."""
+        """Read `rows` into `batch` without the cache: no chunk twice, and little beside those rows."""
         run = min(max(self._storage.chunk_rows, _PIECE_BYTES // self._row_bytes), WINDOW_BYTES // self._row_bytes)
         places = np.argsort(rows, kind="stable")
         for group in np.split(places, np.flatnonzero(np.diff(rows[places] // max(1, run))) + 1) if len(rows) else ():
@@ -76,8 +76,8 @@ class StoredColumn(Column):
             batch[group] = self._storage.read(slice(first, last + 1))[rows[group] - first]
 
 
-class _HeldRuns:
-    """The runs of rows that were used last. It gives any rows, and reads each run once if they come as planned."""
+class _RunCache:
+    """An LRU cache of `count` runs of rows. If rows are asked for in the planned order, each run is read once."""
 
     def __init__(self, storage: Storage, dtype: np.dtype, rows: range, run_rows: int, count: int) -> None:
         self._storage, self._dtype, self._range = storage, dtype, rows
@@ -93,7 +93,7 @@ class _HeldRuns:
     def copy_to(self, batch: np.ndarray, rows: np.ndarray) -> None:
         if self._values is None:
             self._values = np.empty((self.rows, *self._storage.shape[1:]), self._dtype)
-        # A piece this short needs few runs beyond the lanes' own, so that none still in use has to make room.
+        # A piece this short needs few runs beyond the lanes' own, so that no run still in use is evicted.
         piece = max(1, self.rows // 40) if self._is_crowded else max(1, len(rows))
         for start in range(0, len(rows), piece):
             self._copy_piece(self._values, batch[start : start + piece], rows[start : start + piece])

@@ -36,6 +36,7 @@ class ClassWeights:
             raise ValueError("`class_weight` needs a model with a single output. Pass `sample_weight` for each output.")
 
     def of(self, labels: np.ndarray, sample_weight: np.ndarray | None) -> np.ndarray:
+        """Return each label's class weight, times its sample weight if there is one."""
         if labels.ndim > 1:
             labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
         classes, positions = np.unique(np.round(labels.astype(np.float64)), return_inverse=True)
@@ -46,6 +47,7 @@ class ClassWeights:
         return weights
 
     def add_to(self, batch: Any) -> tuple[Any, Any, np.ndarray]:
+        """Return a batch as `(x, y, sample_weight)`, with the class weights in the last."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         self.check(y, sample_weight)
         return (

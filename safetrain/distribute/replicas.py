@@ -108,7 +108,7 @@ class Replicas:
         return results
 
     def _create_variable(self, create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-        """A trace can't initialise a mirrored variable, so make each outside it. Keras's initial values allow that."""
+        """Create a variable outside the trace, since a trace can't initialise a mirrored one."""
         if tf.executing_eagerly() or tf.is_symbolic_tensor(options["initial_value"]):
             return create(**options)
         self.variables_made += 1
@@ -116,7 +116,7 @@ class Replicas:
         return distribution.outside_the_trace(self.strategy, lambda: tf.Variable(**kept))
 
     def _weights(self, rows: int) -> list[float]:
-        """Return each replica's share of the batch. Without data, they weigh the same."""
+        """Return each replica's share of the batch. Without data, the shares are equal."""
         count = self.sharing.replicas
         return [len(self.sharing.of_replica(rows, replica)) / rows if rows else 1 / count for replica in range(count)]
 
@@ -126,7 +126,11 @@ class Replicas:
 
 
 def find_strategy(model: Any, tracked: Tracked, scope: tf.distribute.Strategy | None) -> tf.distribute.Strategy | None:
-    """Return the strategy of the variables or of the scope, now or as given, having checked that all agree."""
+    """Return the strategy of the active scope, or else `scope`, or else that of the variables.
+
+    Raises:
+        ValueError: If the strategy isn't supported, or a variable was made outside its scope.
+    """
     owners = {
         **tracked.weights,
         **{name: variables_of(owner) for name, owner in {**tracked.optimizers, **tracked.metrics}.items()},
@@ -154,6 +158,8 @@ def find_strategy(model: Any, tracked: Tracked, scope: tf.distribute.Strategy | 
 def _leaving_metrics_alone(
     body: Callable[[Any], Any], batch: Any, metrics: Callable[[], Iterable[keras.Metric]]
 ) -> Any:
+    """Run `body` and undo its updates of the metrics, for a replica that has no rows of its own."""
+
     def variables() -> list[tf.Variable]:
         return [raw(variable) for metric in metrics() for variable in variables_of(metric)]
 

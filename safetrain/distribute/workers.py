@@ -1,4 +1,4 @@
-"""The workers of a multi-worker run, and the small messages by which they act as one."""
+"""The workers of a multi-worker run, and the small messages that keep them in step."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ _LOST_CONTACT = (
 class Workers:
     """The processes that train together, and which of them this one is.
 
-    Every method is a collective: all workers must call it at the same point. Alone, it costs nothing.
+    Every method is a collective: all workers must call it at the same point. With one worker, a call costs nothing.
     """
 
     number: int = 0
@@ -39,7 +39,7 @@ class Workers:
         return self.number == 0
 
     def exchange(self, message: Any) -> list[Any]:
-        """Return every worker's message, in their order. It must fit in JSON."""
+        """Return every worker's message, in the workers' order. A message must be serializable as JSON."""
         if self.count == 1:
             return [message]
         text, size = json.dumps(message, default=lambda array: array.tolist()).encode(), _SMALLEST_MESSAGE
@@ -65,6 +65,7 @@ class Workers:
         }
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
+        """Raise ValueError unless every worker has the same value for each named fact."""
         everyones = self.exchange(facts)
         for name in {name: None for each in everyones for name in each}:
             if any(each.get(name) != everyones[0].get(name) for each in everyones):
@@ -75,7 +76,7 @@ class Workers:
                 )
 
     def steps_to_run(self, chunk: Chunk | None) -> int:
-        """Return how many steps of its next chunk every worker has at hand."""
+        """Return the fewest steps that any worker has in its next chunk."""
         steps, rows = (chunk.steps, str(chunk.layout.leaves[-1])) if chunk else (0, None)
         offers = self.exchange([steps, rows])
         if len({rows for _, rows in offers}) > 1:

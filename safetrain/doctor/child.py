@@ -1,4 +1,4 @@
-"""The process that runs the script. It rewrites its report as it goes, so that even a killed script leaves one."""
+"""The process in which the doctor runs a script. The report is rewritten often, so a killed script leaves one too."""
 
 import _thread
 import builtins
@@ -17,43 +17,43 @@ from pathlib import Path
 
 import psutil
 
-from safetrain.doctor.examination import Examination
-from safetrain.doctor.report import Report
+from safetrain.doctor.monitor import ScriptMonitor
+from safetrain.doctor.report import DoctorReport
 from safetrain.errors import MemoryLimitError
 from safetrain.memory import MemoryGuard
 from safetrain.memory.room import room
 from safetrain.memory.sizes import MIB
 
 # Never really sent, so no system call is interrupted: it only makes Python run a handler in the main thread.
-_LOOK = getattr(signal, "SIGURG", None) or signal.Signals["SIGBREAK"]
+_SAMPLE_SIGNAL = getattr(signal, "SIGURG", None) or signal.Signals["SIGBREAK"]
 _MAX_POINTS = 400
 _PATIENCE_SECONDS = 2  # for a main thread that is blocked, or deep in native code
 _GRACE_SECONDS = 5
 
 
-class _Enough(BaseException):
+class _StopScript(BaseException):
     """The exception that unwinds the script once the doctor has its verdict."""
 
 
 class Doctor:
-    """The runner of one script, which examines it meanwhile and writes the report."""
+    """Runs one script, monitors its memory meanwhile, and writes the report."""
 
     def __init__(self, script: str, report: Path, seconds: float, limit: int | None, *, is_module: bool) -> None:
         self._is_module = is_module
         self._script, self._report, self._seconds, self._limit = script, report, seconds, limit
-        self._examination = Examination(seconds)
+        self._monitor = ScriptMonitor(seconds)
         self._guard = MemoryGuard()
         self._busy = threading.Lock()
         self._done = False
         self._stopped = False
         self._unwinding = False
-        self._answered = self._next_look = self._next_save = time.monotonic()
+        self._answered = self._next_sample = self._next_save = time.monotonic()
 
     def run(self) -> None:
         pid, frames, ending, error = os.getpid(), [], "finished", ""
-        signal.signal(_LOOK, self._look)
-        self._look(0, None)
-        threading.Thread(target=self._keep_looking, name="safetrain-doctor", daemon=True).start()
+        signal.signal(_SAMPLE_SIGNAL, self._sample)
+        self._sample(0, None)
+        threading.Thread(target=self._request_samples, name="safetrain-doctor", daemon=True).start()
         try:
             _execute(self._script, is_module=self._is_module)
         except BaseException as raised:
@@ -67,39 +67,43 @@ class Doctor:
         if not self._done and os.getpid() == pid:
             self._finish(ending, error, frames)
 
-    def _keep_looking(self) -> None:
+    def _request_samples(self) -> None:
+        """Make the main thread take samples, or take them in this thread while the main one is blocked."""
         while not self._done:
-            time.sleep(max(0.005, self._next_look - time.monotonic()))
-            _thread.interrupt_main(_LOOK)
+            time.sleep(max(0.005, self._next_sample - time.monotonic()))
+            _thread.interrupt_main(_SAMPLE_SIGNAL)
             if time.monotonic() - self._answered > _PATIENCE_SECONDS:
-                self._look(0, None)
-                self._next_look = 0  # the main thread's own samples are better: they fall between steps
+                self._sample(0, None)
+                self._next_sample = 0  # the main thread's own samples are better: they fall between steps
                 time.sleep(0.1)
         if self._stopped:
-            _thread.interrupt_main(_LOOK)
+            _thread.interrupt_main(_SAMPLE_SIGNAL)
             time.sleep(_GRACE_SECONDS)
             for worker in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     worker.kill()
             os._exit(0)
 
-    def _look(self, signal_number: int, frame: types.FrameType | None) -> None:
-        """Runs in the main thread, paused at `frame`, or without a frame in the doctor's own."""
-        if not self._done and time.monotonic() >= self._next_look and self._busy.acquire(blocking=False):
+    def _sample(self, signal_number: int, frame: types.FrameType | None) -> None:
+        """Take a sample if one is due, and stop the script once the doctor is done.
+
+        This is a signal handler in the main thread, which is paused at `frame`. The doctor's own thread passes None.
+        """
+        if not self._done and time.monotonic() >= self._next_sample and self._busy.acquire(blocking=False):
             try:
                 self._examine(frame)
             finally:
                 self._busy.release()
-            self._next_look = time.monotonic() + self._examination.pause
+            self._next_sample = time.monotonic() + self._monitor.pause
         if frame is not None:
             self._answered = time.monotonic()
         if self._done and frame is not None and not self._unwinding:
             self._unwinding = True
-            raise _Enough
+            raise _StopScript
 
     def _examine(self, frame: types.FrameType | None) -> None:
         try:
-            self._examination.look(frame)
+            self._monitor.sample(frame)
             self._guard.check()
         except MemoryLimitError as error:
             self._stop("memory", str(error).partition(". ")[0])
@@ -107,10 +111,10 @@ class Doctor:
             self._stopped = True
             self._give_up()
         else:
-            if self._examination.clock >= self._seconds:
+            if self._monitor.clock >= self._seconds:
                 self._stop("time", "")
             elif time.monotonic() >= self._next_save:
-                self._next_save = time.monotonic() + 0.25 + self._examination.clock / 20
+                self._next_save = time.monotonic() + 0.25 + self._monitor.clock / 20
                 self._save("running", "")
 
     def _stop(self, ending: str, error: str) -> None:
@@ -120,7 +124,7 @@ class Doctor:
     def _finish(self, ending: str, error: str, frames: Sequence[types.FrameType]) -> None:
         self._save(ending, error)
         try:
-            self._examination.conclude(frames, returned=ending == "finished")
+            self._monitor.conclude(frames, returned=ending == "finished")
         except Exception:
             self._give_up()
         else:
@@ -133,12 +137,12 @@ class Doctor:
         self._save("failed", "the doctor itself did, with the traceback above")
 
     def _save(self, ending: str, error: str) -> None:
-        samples = self._examination.recorder.samples
+        samples = self._monitor.recorder.samples
         samples = samples[:: -(1 + len(samples) // _MAX_POINTS)][::-1]
         used = samples[-1].used if samples else 0
-        report = Report(
+        report = DoctorReport(
             self._script,
-            self._examination.diagnosis(),
+            self._monitor.diagnosis(),
             ending,
             error,
             tensorflow=getattr(sys.modules.get("tensorflow"), "__version__", None),

@@ -15,7 +15,7 @@ from typing import Any
 
 from safetrain.doctor.diagnosis import Diagnosis
 from safetrain.doctor.page import render
-from safetrain.doctor.report import FAILURE, Report
+from safetrain.doctor.report import FAILURE, DoctorReport
 from safetrain.messages import tell
 from safetrain.runs import command_line
 from safetrain.runs.supervisor import Supervisor
@@ -61,23 +61,24 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.set_defaults(handler=doctor)
 
 
-def examine(script: Sequence[str], *, seconds: float, limit: int | None, keep_stdout_clean: bool) -> Report:
+def examine(script: Sequence[str], *, seconds: float, limit: int | None, keep_stdout_clean: bool) -> DoctorReport:
+    """Run a script under the doctor in a supervised process, and return its report."""
     with tempfile.TemporaryDirectory(prefix="safetrain-") as folder:
         path = Path(folder, "report.json")
         options = {"report": str(path), "seconds": seconds, "limit": limit, "keep_stdout_clean": keep_stdout_clean}
         command = [sys.executable, "-m", "safetrain.doctor.child", json.dumps(options), *script]
         code = Supervisor(command, limit=limit, restarts=None).run()
         if path.exists():
-            report = Report.from_json(path.read_text())
+            report = DoctorReport.from_json(path.read_text())
         else:
-            report = Report(
+            report = DoctorReport(
                 script[script[0] == "-m"], Diagnosis(None, note="The script never started.", round="second")
             )
     return report if report.ending != "running" else dataclasses.replace(report, **_sudden_ending(code))
 
 
 def _sudden_ending(code: int) -> dict[str, Any]:
-    """Say what became of a process that had no time to say so itself."""
+    """Return the report's `ending` and `error` from the exit code of a process that died before it could write them."""
     if code == 0:
         return {"ending": "finished"}
     if code - 128 in (signal.SIGINT, signal.SIGTERM):
@@ -90,7 +91,7 @@ def _sudden_ending(code: int) -> dict[str, Any]:
 
 
 def _printable(text: str) -> str:
-    """Names from the script may hold what would steer a terminal, or what it can't encode."""
+    """Escape control characters, and those that stdout can't encode. Names from the script may hold either."""
     encoding = sys.stdout.encoding or "utf-8"
     text = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from safetrain.doctor.diagnosis import Diagnosis, locate
 from safetrain.leaks import Baseline
-from safetrain.leaks.recorder import Recorder
-from safetrain.leaks.sites import LineTracer, definition, here
+from safetrain.leaks.recorder import MemoryRecorder
+from safetrain.leaks.sites import LineTracer, current_line, definition
 from safetrain.leaks.trend import GAPS
 from safetrain.leaks.verdict import Verdict, judge
 from safetrain.leaks.window import Window
@@ -33,7 +33,7 @@ def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
     _check(fn, rounds)
     tracer = LineTracer()
     guard, baseline = MemoryGuard(), Baseline()
-    with Recorder(fn) as recorder:
+    with MemoryRecorder(fn) as recorder:
 
         def run(count: int) -> None:
             for _ in range(count):
@@ -46,7 +46,7 @@ def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
         if rounds < GAPS:
             run(rounds)
             return Diagnosis(None, note=f"It takes {GAPS} rounds or more to tell a leak from noise, not {rounds}.")
-        verdict = _glance(recorder, run, rounds) or _measure(recorder, lambda: run(rounds))
+        verdict = _quick_verdict(recorder, run, rounds) or _measure(recorder, lambda: run(rounds))
     if verdict.needs_tracing:
         tracer.start(outside_heap=verdict.outside_heap)
         try:
@@ -54,11 +54,11 @@ def diagnose(fn: Callable[[], object], *, rounds: int = 12) -> Diagnosis:
         finally:
             tracer.stop()
     files = recorder.census.files if recorder.census else []
-    return locate(verdict, tracer, files, definition(fn) or here(), round="call")
+    return locate(verdict, tracer, files, definition(fn) or current_line(), round="call")
 
 
-def _glance(recorder: Recorder, run: Callable[[int], None], rounds: int) -> Verdict | None:
-    """Spare a function that seems healthy the pause of a survey, for as long as its memory doesn't stir."""
+def _quick_verdict(recorder: MemoryRecorder, run: Callable[[int], None], rounds: int) -> Verdict | None:
+    """Run the rounds with no census, which is slow, and judge them. Return None as soon as memory moves."""
     window = Window(recorder.samples[-2:], aligned=True)
     for _ in range(rounds):
         levels = [sample.heap + sample.tensors for sample in window.samples]
@@ -70,16 +70,17 @@ def _glance(recorder: Recorder, run: Callable[[int], None], rounds: int) -> Verd
     return None if window.moved() else judge([window])
 
 
-def _measure(recorder: Recorder, run_rounds: Callable[[], None]) -> Verdict:
-    recorder.info()
+def _measure(recorder: MemoryRecorder, run_rounds: Callable[[], None]) -> Verdict:
+    """Run windows of rounds, with a census after each, until one gives a clear verdict."""
+    recorder.start_window()
     while True:
         run_rounds()
         assert recorder.current is not None
-        if not recorder.worth_a_survey():
+        if not recorder.worth_a_census():
             return judge([recorder.current])
-        recorder.info()
+        recorder.start_window()
         verdict = judge(recorder.windows)
-        # Even a single jump needs another look: it may be the first of many.
+        # Even a single jump needs another window: it may be the first of many.
         explained = verdict.causes or (recorder.windows[-1].is_steady() and verdict.leaking is False)
         if explained or not recorder.windows[-1].growth() or len(recorder.windows) == _MAX_WINDOWS:
             return verdict

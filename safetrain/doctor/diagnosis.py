@@ -1,4 +1,4 @@
-"""What the doctor found, for code, for a terminal and for a notebook."""
+"""The doctor's result, as attributes, as text for a terminal, and as HTML for a notebook."""
 
 import dataclasses
 import html
@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from safetrain.leaks.sites import LineTracer, Site
+from safetrain.leaks.sites import LineTracer, SourceLine
 from safetrain.leaks.verdict import Verdict
 from safetrain.memory.sizes import MIB
 
@@ -96,15 +96,27 @@ class Diagnosis:
         return f"{mib:,.{0 if mib >= 100 else 1 if mib >= 1 else 2}f} MiB a {html.escape(self.round)}"
 
 
-def locate(verdict: Verdict, tracer: LineTracer, files: Sequence[str], home: Site | None, *, round: str) -> Diagnosis:
-    """Give each cause of a verdict its line. `home` stands in when nothing points to a better one."""
+def locate(
+    verdict: Verdict, tracer: LineTracer, files: Sequence[str], home: SourceLine | None, *, round: str
+) -> Diagnosis:
+    """Turn a verdict into a diagnosis, with a line for each cause. `home` is the line if none better is found."""
     findings = []
-    near = tracer.busiest() or home
-    for clue, rate in verdict.causes:
-        matches = (tracer.find(pattern, files, near) for pattern in clue.patterns)
-        site = clue.site or next(filter(None, matches), near)
-        where, code = (str(site), site.code) if site else (None, "")
-        findings.append(Finding(clue.cause, rate / MIB, where, code, clue.subject, f"{clue.evidence}.", f"{clue.fix}."))
+    near = tracer.top_allocator() or home
+    for candidate, rate in verdict.causes:
+        matches = (tracer.find(pattern, files, near) for pattern in candidate.patterns)
+        line = candidate.line or next(filter(None, matches), near)
+        where, code = (str(line), line.code) if line else (None, "")
+        findings.append(
+            Finding(
+                candidate.cause,
+                rate / MIB,
+                where,
+                code,
+                candidate.subject,
+                f"{candidate.evidence}.",
+                f"{candidate.fix}.",
+            )
+        )
     return Diagnosis(verdict.leaking, verdict.rate / MIB, tuple(findings), verdict.note, round)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from safetrain import pages
-from safetrain.doctor.report import Report, format_duration, format_mib
+from safetrain.doctor.report import DoctorReport, format_duration, format_mib
 
 _CAPTION = (
     "Solid: what the process costs the machine. Dashed: its live heap. "
@@ -12,7 +12,7 @@ _CAPTION = (
 )
 
 
-def render(report: Report) -> str:
+def render(report: DoctorReport) -> str:
     facts = {
         "Memory at the end": report.memory_mib and format_mib(report.memory_mib[-1]),
         "Limit": report.limit_mib and format_mib(report.limit_mib),
@@ -21,14 +21,14 @@ def render(report: Report) -> str:
     }
     return pages.page(
         f"safetrain doctor: {report.script}",
-        report.story,
+        report.summary,
         f'<section class="verdict {report.diagnosis.leaking}">{report.diagnosis._repr_html_()}</section>',
         pages.facts(facts),
         _charts(report) if len(report.seconds) > 1 and report.seconds[-1] > 0 else "",
     )
 
 
-def _charts(report: Report) -> str:
+def _charts(report: DoctorReport) -> str:
     moved = {name: values for name, values in report.counters.items() if min(values) != max(values)}
     still = ", ".join(name for name in report.counters if name not in moved)
     memory = pages.memory_chart(report.seconds, [report.memory_mib, report.heap_mib], _CAPTION)

@@ -1,4 +1,4 @@
-"""What `safetrain doctor` saw of a script: as text, as JSON, and as an exit code."""
+"""The report of `safetrain doctor` on a script: as text, as JSON, and as an exit code."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ _ENDINGS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class DoctorReport:
     """The diagnosis of one script, with how it ended and its memory over time."""
 
     script: str
@@ -52,7 +52,7 @@ class Report:
         return CANT_TELL if self.diagnosis.leaking is None else NO_LEAK
 
     @property
-    def story(self) -> str:
+    def summary(self) -> str:
         """One paragraph on how the run went."""
         seconds = self.seconds[-1] if self.seconds else 0
         text = f"Watched {self.script} for {format_duration(seconds)}, and {_ENDINGS.get(self.ending, 'it runs')}"
@@ -60,7 +60,7 @@ class Report:
         return text if self.tensorflow else f"{text} It had not imported TensorFlow."
 
     def to_text(self) -> str:
-        lines = [self.story]
+        lines = [self.summary]
         if self.memory_mib:
             lines.append(f"It held {format_mib(self.memory_mib[-1])} at the end.")
         if self.seconds_left is not None and self.limit_mib is not None:
@@ -74,7 +74,7 @@ class Report:
         return json.dumps(head | fields)
 
     @classmethod
-    def from_json(cls, text: str) -> "Report":
+    def from_json(cls, text: str) -> "DoctorReport":
         fields = json.loads(text)
         if fields.get("version") != VERSION:
             raise ValueError(f"This report has version {fields.get('version')!r}, and safetrain reads {VERSION}.")

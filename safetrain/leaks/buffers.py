@@ -1,4 +1,4 @@
-"""The buffers of a `tf.data` pipeline: they fill and then stop, so are no leak, though one may not fit."""
+"""Sizes of, and messages on, the buffers of a `tf.data` pipeline. A buffer stops growing when full, so is no leak."""
 
 import math
 from typing import Any
@@ -16,6 +16,7 @@ def element_bytes(spec: Any) -> float:
 
 
 def bytes_when_full(buffer: Buffer) -> float:
+    """Return a full buffer's size; infinite if that is unknown."""
     return math.inf if buffer.length is None else buffer.length and buffer.length * element_bytes(buffer.element_spec)
 
 
@@ -27,6 +28,7 @@ def filling(buffer: Buffer) -> str:
 
 
 def advice(buffer: Buffer) -> str:
+    """Say that a buffer is filling, and how to make it fit."""
     if buffer.kind == "cache":
         return f"{filling(buffer)}. Cache to a file, `cache(filename)`, or before the map that makes elements large."
     return f"{filling(buffer)}. Make it smaller, or shuffle file names or indices before the map that loads them."

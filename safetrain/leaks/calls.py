@@ -1,4 +1,4 @@
-"""A tally of the calls that make TensorFlow keep something, with the user's line behind each."""
+"""Statistics of the calls that make TensorFlow keep something, with the user's line behind each."""
 
 import dataclasses
 import weakref
@@ -9,57 +9,60 @@ from typing import Any
 from safetrain._private import counters
 from safetrain.leaks import retracing
 from safetrain.leaks.holders import OP_BYTES, graph_bytes
-from safetrain.leaks.sites import Site, definition, here
+from safetrain.leaks.sites import SourceLine, current_line, definition
 
 
 @dataclasses.dataclass
-class Tally:
+class CallStats:
     """The count and the size of one kind of call, and the lines that made them."""
 
     count: int = 0
     nbytes: int = 0
-    sites: Counter[Site | None] = dataclasses.field(default_factory=Counter)
+    lines: Counter[SourceLine | None] = dataclasses.field(default_factory=Counter)
     detail: Any = None
 
-    def add(self, *, nbytes: int = 0, detail: Any = None, site: Site | None = None) -> None:
+    def add(self, *, nbytes: int = 0, detail: Any = None, line: SourceLine | None = None) -> None:
         self.count += 1
         self.nbytes += nbytes
-        self.sites[site or here()] += 1
+        self.lines[line or current_line()] += 1
         self.detail = detail
 
     @property
-    def site(self) -> Site | None:
-        return next((site for site, _ in self.sites.most_common() if site), None)
+    def line(self) -> SourceLine | None:
+        """The line that made the most calls."""
+        return next((line for line, _ in self.lines.most_common() if line), None)
 
 
 @dataclasses.dataclass
-class Seen:
-    """The calls of one stretch of time. Whatever belongs to an object is forgotten with it."""
+class RecentCalls:
+    """The calls of one window: by kind, and by the function, graph or tape concerned, for as long as that lives."""
 
-    kinds: defaultdict[str, Tally] = dataclasses.field(default_factory=lambda: defaultdict(Tally))
-    retraces: weakref.WeakKeyDictionary[Any, Tally] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
-    graphs: weakref.WeakKeyDictionary[Any, Tally | None] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
-    tapes: weakref.WeakKeyDictionary[Any, Tally] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+    kinds: defaultdict[str, CallStats] = dataclasses.field(default_factory=lambda: defaultdict(CallStats))
+    retraces: weakref.WeakKeyDictionary[Any, CallStats] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+    graphs: weakref.WeakKeyDictionary[Any, CallStats | None] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    tapes: weakref.WeakKeyDictionary[Any, CallStats] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
 
 
-class Calls:
-    """The tallies of all hooked calls. It refers to the program's objects only weakly, so it keeps nothing alive."""
+class CallLog:
+    """The listener of `Hooks`, which counts the hooked calls. It refers to the program's objects only weakly."""
 
     def __init__(self) -> None:
         self.totals = Counter({"steps": 0})
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # tallied here, so a census leaves them out
-        self._seen = Seen()
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # counted here, so a census leaves them out
+        self._recent = RecentCalls()
         self._known: set[int] = set()
         self._op_seeds: set[int] = set()
 
-    def take(self) -> Seen:
-        """Return what was seen since the last time."""
-        seen, self._seen = self._seen, Seen()
-        return seen
+    def take(self) -> RecentCalls:
+        """Return the calls since the last `take`, and start counting anew."""
+        recent, self._recent = self._recent, RecentCalls()
+        return recent
 
     def saw_graphs_grow(self) -> bool:
-        seen = self._seen
-        return bool(seen.retraces or any(seen.graphs.values()) or seen.kinds["XLA compilations"].count > 2)
+        recent = self._recent
+        return bool(recent.retraces or any(recent.graphs.values()) or recent.kinds["XLA compilations"].count > 2)
 
     def stepped(self) -> None:
         self.totals["steps"] += 1
@@ -68,8 +71,8 @@ class Calls:
         self._count("traces", detail=trace.graph.name)
         earlier = [] if cache is None else counters.traces(cache)
         if len(earlier) >= 2:  # a second trace is normal: for new variables, or a short last batch
-            tally = self._seen.retraces.setdefault(earlier[0], Tally())
-            tally.add(nbytes=graph_bytes(trace.graph), detail=retracing.explain([earlier[-1], trace]))
+            stats = self._recent.retraces.setdefault(earlier[0], CallStats())
+            stats.add(nbytes=graph_bytes(trace.graph), detail=retracing.explain([earlier[-1], trace]))
             self.graphs.add(trace.graph)
 
     def compiled(self, name: str, trace: Hashable, inputs: tuple[Hashable, ...]) -> None:
@@ -82,15 +85,15 @@ class Calls:
 
     def added_op(self, graph: Any, op: Any) -> None:
         self.totals["graph ops"] += 1
-        if graph not in self._seen.graphs:
-            self._seen.graphs[graph] = Tally() if graph.version > 1 else None  # a new graph has to be built
-        if tally := self._seen.graphs[graph]:
-            tally.add(nbytes=OP_BYTES + counters.constant_bytes(op), detail=op.type)
+        if graph not in self._recent.graphs:
+            self._recent.graphs[graph] = CallStats() if graph.version > 1 else None  # a new graph has to be built
+        if stats := self._recent.graphs[graph]:
+            stats.add(nbytes=OP_BYTES + counters.constant_bytes(op), detail=op.type)
             self.graphs.add(graph)
 
     def registered_gradient(self, function: Any) -> None:
         own = definition(function)
-        self._seen.kinds["custom gradients"].add(site=own, detail=own and getattr(function, "__name__", None))
+        self._recent.kinds["custom gradients"].add(line=own, detail=own and getattr(function, "__name__", None))
 
     def wrapped_py_function(self, eagerly: bool) -> None:
         self._count("eager py_function calls" if eagerly else "py_function ops")
@@ -103,16 +106,16 @@ class Calls:
 
     def cleared_kernels(self) -> None:
         self._op_seeds.clear()
-        self._seen.kinds.pop("seeded kernels", None)
-        self._seen.kinds.pop("eager py_function calls", None)
+        self._recent.kinds.pop("seeded kernels", None)
+        self._recent.kinds.pop("eager py_function calls", None)
 
     def used_tape(self, tape: Any) -> None:
         self.stepped()
-        self._seen.tapes.setdefault(tape, Tally()).add()
+        self._recent.tapes.setdefault(tape, CallStats()).add()
 
     def _count(self, kind: str, detail: Any = None) -> None:
         self.totals[kind] += 1
-        self._seen.kinds[kind].add(detail=detail)
+        self._recent.kinds[kind].add(detail=detail)
 
     def _is_new(self, key: Hashable) -> bool:
         known = len(self._known)

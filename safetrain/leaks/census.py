@@ -1,4 +1,4 @@
-"""Who holds how much at one moment: the user's names first, then TensorFlow's stores, then other libraries'."""
+"""A heap census: the bytes held by each of the user's names, by TensorFlow's registries, and by other libraries."""
 
 import collections
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 from safetrain._private import counters
 from safetrain.introspection.authorship import is_users
 from safetrain.leaks.counts import live_instances
-from safetrain.leaks.holders import Held, Walk, attributes, file_of, length
+from safetrain.leaks.holders import Holder, SizeWalk, attributes, file_of, length
 from safetrain.leaks.sites import user_frames, variables
 
 _GROWABLE = (list, dict, set, collections.deque)
@@ -22,31 +22,31 @@ _GROWABLE = (list, dict, set, collections.deque)
 class Census:
     """The holders of memory at one moment."""
 
-    names: dict[str, Held]
+    names: dict[str, Holder]
     files: list[str]
-    py_functions: Held
-    gradients: Held
+    py_functions: Holder
+    gradients: Holder
     library_lengths: dict[str, int]
-    library_gains: list[Held]  # the new items of libraries' global containers, since the census before
+    library_gains: list[Holder]  # the new items of libraries' global containers, since the census before
     iterators: "weakref.WeakSet[Any]"
 
 
 def take_census(
     root: object, frames: Iterable[types.FrameType], earlier: Census | None, *, skip: Iterable[object]
 ) -> Census:
-    """Weigh all that the user's code can reach from `root`, or from every module and running frame without one.
+    """Measure all that the user's code can reach from `root`, or from every module and running frame without one.
 
     Objects in `skip` are accounted for elsewhere.
     """
-    walk = Walk()
+    walk = SizeWalk()
     walk.skip(skip)
     if root is None:
         for scope, names in _scopes(frames):
             walk.add_names(scope, names)
-    walk.weigh("fn", root)
+    walk.measure("fn", root)
     names = dict(walk.table)
-    py_functions = walk.weigh("py_function", counters.py_functions())
-    gradients = walk.weigh("gradients", counters.custom_gradients())
+    py_functions = walk.measure("py_function", counters.py_functions())
+    gradients = walk.measure("gradients", counters.custom_gradients())
 
     lengths, gains = {}, []
     for name, container in _library_containers():
@@ -54,12 +54,13 @@ def take_census(
         gained = lengths[name] - earlier.library_lengths.get(name, lengths[name]) if earlier else 0
         if gained > 1:
             items = list(dict.values(container) if issubclass(type(container), dict) else container)
-            gains.append(walk.weigh(name, items[-gained:]))
+            gains.append(walk.measure(name, items[-gained:]))
     iterators = weakref.WeakSet(live_instances(counters.tf_class("OwnedIterator")))
     return Census(names, list(dict.fromkeys(walk.files)), py_functions, gradients, lengths, gains, iterators)
 
 
 def _scopes(ended: Iterable[types.FrameType]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield a label and the variables of each of the user's functions, running or `ended`, and of each module."""
     running = [frame for top in sys._current_frames().values() for frame in user_frames(top)]
     for frame in [*running, *ended]:
         code = frame.f_code

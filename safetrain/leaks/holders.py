@@ -1,4 +1,4 @@
-"""How many bytes each of the program's names keeps alive. Two of these tables, subtracted, name a growing holder."""
+"""Measures the bytes that each of the program's names keeps alive. Two such tables show which holder has grown."""
 
 import collections
 import ctypes
@@ -27,10 +27,10 @@ _NEW_NAME = "\n"  # in a path: what follows is a name of its own, such as a vari
 
 
 @dataclasses.dataclass(slots=True)
-class Held:
-    """An object that has a name, and all that was first reached through it."""
+class Holder:
+    """An object that has a name, with the size of all that was first reached through it."""
 
-    parent: "Held | None"
+    parent: "Holder | None"
     path: str
     identity: int
     kind: type
@@ -45,17 +45,17 @@ class Held:
         return self.path.rpartition(_NEW_NAME)[2]
 
 
-class Walk:
-    """A walk over Python objects that weighs them, and runs none of their code.
+class SizeWalk:
+    """A walk over Python objects that adds up their sizes, and runs none of their code.
 
-    It goes breadth first, so that each counts once, under its shortest name.
+    It goes breadth first, so that each object counts once, under its shortest name.
     """
 
     def __init__(self) -> None:
-        self.table: dict[str, Held] = {}
+        self.table: dict[str, Holder] = {}
         self.files: list[str] = []
         self._seen: dict[int, object] = {}
-        self._queue: collections.deque[tuple[object, Held | None, str | None, float]] = collections.deque()
+        self._queue: collections.deque[tuple[object, Holder | None, str | None, float]] = collections.deque()
         self._tf = {name: counters.tf_class(name) for name in ("EagerTensor", "BaseResourceVariable", "Graph")}
         self._graph_parts = counters.tf_class("Operation"), counters.tf_class("SymbolicTensor")
 
@@ -71,20 +71,20 @@ class Walk:
     def skip(self, objects: Iterable[object]) -> None:
         self._seen.update((id(item), item) for item in objects)
 
-    def weigh(self, name: str, root: object) -> Held:
-        """Walk whatever is queued, and then what only `root` keeps alive."""
+    def measure(self, name: str, root: object) -> Holder:
+        """Walk whatever is queued, and then `root`. Return the holder of what only `root` keeps alive."""
         self._queue.append((root, None, name, 1))
         first, budget = len(self.table), _MAX_OBJECTS
         while self._queue and (budget := budget - 1):
             self._visit(*self._queue.popleft())
         self._queue.clear()
-        for held in reversed(list(self.table.values())[first:]):
-            if held.parent is not None:
-                held.parent.nbytes += held.nbytes
-                held.parent.opaque += held.opaque
-        return self.table.get(name) or Held(None, name, id(root), type(root), 0)
+        for holder in reversed(list(self.table.values())[first:]):
+            if holder.parent is not None:
+                holder.parent.nbytes += holder.nbytes
+                holder.parent.opaque += holder.opaque
+        return self.table.get(name) or Holder(None, name, id(root), type(root), 0)
 
-    def _visit(self, item: Any, holder: Held | None, label: str | None, weight: float) -> None:
+    def _visit(self, item: Any, holder: Holder | None, label: str | None, weight: float) -> None:
         if id(item) in self._seen:
             return
         self._seen[id(item)] = item
@@ -92,7 +92,7 @@ class Walk:
         if named:
             path, depth = (f"{holder.path}{label}", holder.depth + 1) if holder else (str(label), 0)
             # Two threads that run one function have the same names, and share an entry.
-            holder = self.table.setdefault(path, Held(holder, path, id(item), type(item), depth, *_lengths(item)))
+            holder = self.table.setdefault(path, Holder(holder, path, id(item), type(item), depth, *_lengths(item)))
         assert holder is not None
         nbytes = self._own_bytes(item)
         holder.nbytes += weight * (nbytes or 0)
@@ -104,6 +104,7 @@ class Walk:
             self._queue.append((child, holder, child_label if keep_label else None, weight * share))
 
     def _own_bytes(self, item: Any) -> int | None:
+        """Return an object's size without its children, or None for a native object of unknown size."""
         kind = type(item)
         if issubclass(kind, self._tf["EagerTensor"]):
             nbytes = counters.tensor_bytes(item)
@@ -144,7 +145,7 @@ class Walk:
         return [*named, *((None, child) for child in gc.get_referents(item))], 1
 
     def _code_children(self, item: Any) -> Iterator[tuple[str | None, object]]:
-        """Enter the user's modules and classes, and any closure, but stay out of the libraries."""
+        """Yield the children of a function, or of the user's class, and queue the globals of the user's modules."""
         if type(item) is types.FunctionType:
             if is_users(item.__code__.co_filename) and is_users(item.__globals__.get("__file__") or ""):
                 self.add_names(item.__code__.co_filename, item.__globals__)
@@ -222,5 +223,5 @@ def _is_array(kind: type) -> bool:
 
 
 def _borrowed_bytes(array: Any) -> int:
-    """An array from `tensor.numpy()` keeps the tensor's buffer alive. A mapped file costs nothing."""
+    """Return the bytes of an array that views another object's buffer, such as a tensor's. A mapped file counts 0."""
     return 0 if type(array.base).__name__ == "mmap" else array.nbytes

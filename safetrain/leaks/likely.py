@@ -1,4 +1,4 @@
-"""A guess at the cause from counters alone, for a program that nobody was watching."""
+"""Guesses the cause of memory growth from counters alone, for a program that the doctor wasn't watching."""
 
 import copy
 import random
@@ -51,7 +51,7 @@ _RULES = (
 
 
 class Baseline:
-    """The counters now, to tell later what has grown since. Taking one costs well under a millisecond."""
+    """A reading of the counters, from which to tell later what has grown. One costs well under a millisecond."""
 
     def __init__(self) -> None:
         self._counts = read_counts()
@@ -106,7 +106,10 @@ def _first_seeds() -> random.Random | None:
 
 
 def _many_seeded_draws(then: random.Random | None) -> bool:
-    """TensorFlow doesn't count its cached kernels, so replay the seeds that it has handed out."""
+    """Tell whether TensorFlow has handed out `_MANY_DRAWS` op seeds since its seed generator was in the state `then`.
+
+    It doesn't count the kernels that it caches for them, so this replays the generator.
+    """
     now = copy.copy(counters.seed_source())
     if then is None or now is None:
         return False
@@ -115,7 +118,7 @@ def _many_seeded_draws(then: random.Random | None) -> bool:
 
 
 class _RecentSlack:
-    """The last reading of `_slack`. One takes 10 ms on a fragmented heap, so short calls share it."""
+    """A cache of `_slack()`, which takes 10 ms on a fragmented heap."""
 
     _value, _good_until = 0, 0.0
 
@@ -128,12 +131,13 @@ class _RecentSlack:
 
 
 def _slack() -> int:
+    """Return the bytes that the process holds beyond its live heap."""
     heap = live_heap()
     return 0 if heap is None else memory_usage() - heap
 
 
 def _from_slack(growth: int) -> str | None:
-    if growth < memory_usage() / 3 or allocators.preloaded():  # the cure is glibc's
+    if growth < memory_usage() / 3 or allocators.preloaded():  # the advice applies only to glibc
         return None
     return (
         f"{format_size(growth)} of the growth is outside the live heap, so malloc may be holding freed memory: "

@@ -17,7 +17,7 @@ _MAX_TRACED_LINES = 3000
 _OWN_REFERENCES = 3  # the frame's, our variable, and the argument of getrefcount
 
 
-class Site(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of the user's code."""
 
     file: str
@@ -31,12 +31,12 @@ class Site(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
-def definition(function: Any) -> Site | None:
+def definition(function: Any) -> SourceLine | None:
     """Return where a function, method, partial or callable object was written."""
     for inner in ("func", "__wrapped__", "__func__"):
         function = getattr(function, inner, function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return Site(code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None
+    return SourceLine(code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None
 
 
 def user_frames(frame: FrameType | None) -> Iterable[FrameType]:
@@ -60,24 +60,25 @@ def variables(frame: FrameType) -> dict[str, Any]:
 
 
 def _waits_for_tracer(frame: FrameType) -> bool:
+    """Tell whether a frame is paused in a callback of `LineTracer`."""
     callbacks = (LineTracer._on_call.__code__, LineTracer._on_line.__code__)
     running = (each for top in sys._current_frames().values() for each, _ in traceback.walk_stack(top))
     return any(each.f_back is frame and each.f_code in callbacks for each in running)
 
 
-def here() -> Site | None:
+def current_line() -> SourceLine | None:
     """Return the user's line that led to this call."""
-    return next((Site(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames(sys._getframe())), None)
+    return next((SourceLine(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames(sys._getframe())), None)
 
 
 class LineTracer:
     """A tracer that follows the user's code briefly, to see which lines run and which leave memory behind."""
 
     def __init__(self) -> None:
-        self.ran: Counter[Site] = Counter()
+        self.ran: Counter[SourceLine] = Counter()
         self._lines_left = 0
-        self._unfreed: list[tuple[int, Site]] = []
-        self._running: Site | None = None
+        self._unfreed: list[tuple[int, SourceLine]] = []
+        self._running: SourceLine | None = None
         self._held = 0
         self._outside_heap = False
         self._previous: Any = None
@@ -93,20 +94,20 @@ class LineTracer:
     def stop(self) -> None:
         if sys.gettrace() == self._on_call:
             sys.settrace(self._previous)
-            self._book()
+            self._attribute_change()
         self._lines_left = 0
 
-    def busiest(self) -> Site | None:
-        """Return the line that left the most memory behind."""
-        kept: Counter[Site] = Counter()
+    def top_allocator(self) -> SourceLine | None:
+        """Return the line that left the most memory behind, or else the one that ran most often."""
+        kept: Counter[SourceLine] = Counter()
         for nbytes, line in self._unfreed:
             kept[line] += nbytes
         return next((line for line, _ in (kept or self.ran).most_common(1)), None)
 
-    def find(self, pattern: str, files: Iterable[str], near: Site | None) -> Site | None:
-        """Return the line that matches: one that was seen to run if possible, and the closest to `near`."""
+    def find(self, pattern: str, files: Iterable[str], near: SourceLine | None) -> SourceLine | None:
+        """Return a line that matches `pattern`: one that was seen to run if possible, and the closest to `near`."""
         matches = [
-            Site(file, number)
+            SourceLine(file, number)
             for file in dict.fromkeys([*(line.file for line in self.ran), *files])
             for number, text in enumerate(linecache.getlines(file), start=1)
             if re.search(pattern, text.partition("#")[0])
@@ -122,15 +123,15 @@ class LineTracer:
             self.stop()
             return None
         self._lines_left -= 1
-        self._book()
+        self._attribute_change()
         current = next(iter(user_frames(frame.f_back if event == "return" else frame)), None)
-        self._running = current and Site(current.f_code.co_filename, current.f_lineno)
+        self._running = current and SourceLine(current.f_code.co_filename, current.f_lineno)
         if self._running is not None:
             self.ran[self._running] += 1
         return self._on_line
 
-    def _book(self) -> None:
-        """Put the change in memory down to the line that has just run."""
+    def _attribute_change(self) -> None:
+        """Attribute the change in memory to the line that has just run."""
         heap = None if self._outside_heap else live_heap()
         held = memory_usage() if heap is None else heap + counters.tensor_pool()[0]
         change, self._held = held - self._held, held

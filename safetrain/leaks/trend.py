@@ -1,4 +1,4 @@
-"""Whether a noisy series keeps rising. It is judged by its low points, which steps and temporaries don't move."""
+"""Tells whether a noisy series keeps rising, from its local minima, which temporary allocations don't move."""
 
 import dataclasses
 import itertools
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 Point = tuple[float, float]
 
 GAPS = 4
+"""The number of intervals between the low points of a full trend."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,11 @@ class Trend:
 
     @classmethod
     def of(cls, points: Sequence[Point], noise: float, *, aligned: bool) -> "Trend":
-        """Take the low point of each part. `aligned` points lie between rounds, so the last one is a low point too."""
+        """Cut a series into equal parts, and take the low point of each.
+
+        Args:
+            aligned: Whether the points lie between rounds, which makes the last one a low point too.
+        """
         start, span = points[0][0], points[-1][0] - points[0][0]
         parts = GAPS if aligned else GAPS + 1
         groups = itertools.groupby(points, lambda point: min(int(parts * (point[0] - start) / (span or 1)), GAPS))
@@ -35,18 +40,18 @@ class Trend:
 
     @property
     def steady(self) -> bool:
-        """It rises in every part, and doesn't tail off as a warm-up does."""
+        """Whether the series rises in every part, and doesn't tail off as a warm-up does."""
         rises = self.rises
         return len(rises) == GAPS and min(rises) >= self.noise / GAPS and rises[-1] >= 0.4 * statistics.median(rises)
 
     @property
     def settled(self) -> bool:
-        """It has stopped rising, or rose just once."""
+        """Whether the series has stopped rising, or rose just once."""
         rising = [rise >= self.noise / GAPS for rise in self.rises]
         return not any(rising[GAPS // 2 :]) or (sum(rising) == 1 and not rising[-1])
 
     @property
     def rate(self) -> float:
-        """The typical slope, which one jump doesn't change."""
+        """The median slope, which one jump doesn't change."""
         slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in itertools.pairwise(self.floors)]
         return statistics.median(slopes) if slopes else 0.0

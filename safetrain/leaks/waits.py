@@ -1,4 +1,4 @@
-"""How long the program has stood in one call into TensorFlow, as it does while a shuffle buffer fills."""
+"""Times how long the program is blocked in one call into TensorFlow, as it is while a shuffle buffer fills."""
 
 import sys
 from types import FrameType
@@ -7,14 +7,14 @@ from types import FrameType
 _WAITING = ("iterator_get_next", "quick_execute")
 
 
-class Waits:
-    """A watcher of all threads. A call is the same for as long as its frame is."""
+class WaitTimer:
+    """A timer of every thread's blocking calls into TensorFlow. It knows a call again by its frame."""
 
     def __init__(self) -> None:
         self._since: dict[FrameType, float] = {}
         self._longest = 0.0
 
-    def look(self, at: float) -> None:
+    def sample(self, at: float) -> None:
         waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_name in _WAITING]
         self._since = {frame: self._since.get(frame, at) for frame in waiting}
         self._longest = max([self._longest, *(at - since for since in self._since.values())])

@@ -1,4 +1,7 @@
-"""What the memory did between two garbage collections of ours, and whether that is growth."""
+"""The memory samples between two forced garbage collections, and the growth that they show.
+
+A gauge is the name of one of a sample's measures: "used", "heap", "tensors" or "reserved".
+"""
 
 import dataclasses
 import itertools
@@ -9,7 +12,7 @@ from safetrain.leaks.trend import GAPS, Trend
 from safetrain.memory.sizes import MIB
 
 if TYPE_CHECKING:
-    from safetrain.leaks.clues import Clue
+    from safetrain.leaks.candidates import Candidate
 
 BLOCK_BYTES = 48  # a typical small Python object, which malloc doesn't see
 
@@ -21,7 +24,7 @@ class Sample:
     at: float  # rounds or seconds
     used: int  # what the process costs the machine
     heap: int  # what malloc and Python have handed out and not got back
-    tensors: int  # what oneDNN's pool has, likewise
+    tensors: int  # what oneDNN's pool has handed out and not got back
     tensors_peak: int
     reserved: int  # address space, which doesn't grow when a preallocated buffer fills up
     full_collections: int
@@ -30,13 +33,13 @@ class Sample:
 
 @dataclasses.dataclass
 class Window:
-    """The samples of one stretch of a run, and the clues that were found in it."""
+    """The samples of one interval of a run, and the candidate causes that were found in it."""
 
     samples: list[Sample]
     aligned: bool  # samples lie between rounds, rather than anywhere in a step
     collected: Sample | None = None  # after the collection that ended it
     trimmed: int = 0  # the bytes that malloc then gave back
-    clues: "list[Clue]" = dataclasses.field(default_factory=list)
+    candidates: "list[Candidate]" = dataclasses.field(default_factory=list)
 
     @property
     def span(self) -> float:

@@ -15,7 +15,7 @@ class Group:
     version: int
 
     def limit(self) -> int | None:
-        """Return its lowest bound. Past `memory.high` a group is never killed, but is slowed to a crawl."""
+        """Return the group's lowest limit. Past `memory.high` a group is never killed, but is slowed to a crawl."""
         if self.version == 2:
             limits = [self._number("memory.max"), self._number("memory.high")]
         else:  # a container may not see the ancestor that has the limit

@@ -111,33 +111,33 @@ class Growth:
         return sum(rises) / (recent[3 * fifth].seconds - recent[0].seconds)
 
 
-class Approach:
-    """A judge that tells a job that is about to hit a wall from one that merely sits near it.
+class LimitForecast:
+    """Tells a job that is about to hit a limit from one that merely stays near it.
 
-    It is about to hit when, since it came within `zone` bytes, it has itself taken more than is now left. A job
-    that grows in leaps could cross the zone between two readings, so three leaps count too, when `leaps` more
-    would not fit.
+    A job is about to hit the limit when, since it came within `margin` bytes, it has itself taken more than is now
+    left. A job that grows in jumps could cross the margin between two readings. So after three jumps it also counts
+    as about to hit, if `jumps` more would not fit.
     """
 
-    def __init__(self, *, leaps: int) -> None:
-        self._leaps_to_fit = leaps
-        self._leaps: collections.deque[int] = collections.deque(maxlen=3)
+    def __init__(self, *, jumps: int) -> None:
+        self._jumps_to_fit = jumps
+        self._jumps: collections.deque[int] = collections.deque(maxlen=3)
         self._peak: int | None = None
-        self._leaping = False
+        self._jumping = False
         self._used_on_entry: int | None = None
 
-    def add(self, used: int, *, left: int, zone: int) -> None:
+    def add(self, used: int, *, left: int, margin: int) -> None:
         rise = 0 if self._peak is None else used - self._peak
         self._peak = max(used, self._peak or 0)
-        self._leaping = rise > zone / 4
-        if self._leaping:
-            self._leaps.append(rise)
-        if left >= zone:
+        self._jumping = rise > margin / 4
+        if self._jumping:
+            self._jumps.append(rise)
+        if left >= margin:
             self._used_on_entry = None
         elif self._used_on_entry is None:
             self._used_on_entry = used
 
     def about_to_hit(self, used: int, *, left: int) -> bool:
-        if self._leaping and len(self._leaps) == 3 and left < self._leaps_to_fit * min(self._leaps):
+        if self._jumping and len(self._jumps) == 3 and left < self._jumps_to_fit * min(self._jumps):
             return True
         return self._used_on_entry is not None and used - self._used_on_entry > max(left, _NOISE)

@@ -10,7 +10,7 @@ _PAUSE = 0.02
 
 
 class Interrupter:
-    """A watcher that raises MemoryLimitError once, in the thread that made it, when `verdict` returns a message.
+    """A thread that raises MemoryLimitError once, in the thread that started it, when `verdict` returns a message.
 
     Like Ctrl-C, the error arrives between two bytecodes, so it waits for a native call to return.
     """
@@ -41,7 +41,7 @@ def raise_in(thread: int, error: type[BaseException]) -> None:
 
 
 def _error_class(message: str) -> type[MemoryLimitError]:
-    """Return a class that carries the message, since Python sends another thread only a class."""
+    """Return a subclass of MemoryLimitError with a fixed message. Python can send another thread only a class."""
 
     class Interruption(MemoryLimitError):
         def __init__(self, *_: object) -> None:

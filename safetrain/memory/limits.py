@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
-from safetrain.memory.growth import Approach
+from safetrain.memory.growth import LimitForecast
 from safetrain.memory.room import room
 from safetrain.memory.sizes import GIB, MIB, format_size
 from safetrain.memory.tree import ProcessTree
@@ -16,7 +16,7 @@ class Limit(Protocol):
     """A bound on a job's memory."""
 
     def breach(self, used: int, *, again: bool = False) -> str | None:
-        """Say why a job that holds `used` bytes must stop, if it must. `again` is a closer look at a breach."""
+        """Say why a job that holds `used` bytes must stop, if it must. `again` marks a second, exact check."""
 
     def left(self, used: int) -> int:
         """Return the bytes that the job can still allocate."""
@@ -26,7 +26,7 @@ class Limit(Protocol):
 
 
 class StatedLimit:
-    """A number that the user gave. It is strict."""
+    """A limit that the user gave as a number. Any byte beyond it is a breach."""
 
     def __init__(self, nbytes: int, holder: str = "this process") -> None:
         self._nbytes = nbytes
@@ -44,8 +44,8 @@ class StatedLimit:
         return f"The limit is {format_size(self._nbytes)}; {_enough(self._nbytes + needed)} would fit."
 
 
-class _Others:
-    """What the other processes of a tree hold. Reading that is slow, so a reading serves for a while."""
+class _OtherProcesses:
+    """The memory of a tree's processes other than this one. Reading it is slow, so a reading is cached briefly."""
 
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
@@ -60,20 +60,20 @@ class _Others:
 
 
 class KillLimit:
-    """The size at which another process will kill this whole tree, seen from inside: stop in time to save."""
+    """The size at which another process will kill this whole tree. A breach is reported early, in time to save."""
 
     def __init__(self, nbytes: int, tree: ProcessTree) -> None:
         self._nbytes = nbytes
-        self._others = _Others(tree)
-        self._zone = min(nbytes // 5, 4 * GIB)
-        self._approach = Approach(leaps=2)
+        self._others = _OtherProcesses(tree)
+        self._margin = min(nbytes // 5, 4 * GIB)
+        self._forecast = LimitForecast(jumps=2)
 
     def breach(self, used: int, *, again: bool = False) -> str | None:
         total = self._total(used, exact=again)
         left = self._nbytes - total
         if not again:
-            self._approach.add(total, left=left, zone=self._zone)
-        if not self._approach.about_to_hit(total, left=left):
+            self._forecast.add(total, left=left, margin=self._margin)
+        if not self._forecast.about_to_hit(total, left=left):
             return None
         return f"this job holds {format_size(total)}, is growing, and would be killed at {format_size(self._nbytes)}"
 
@@ -90,16 +90,17 @@ class KillLimit:
 class MachineLimit:
     """The end of the memory that the machine or the container can give.
 
-    The `last_resort` is for whoever kills: it waits longer, so that a guard inside the job acts first.
+    Args:
+        last_resort: Whether a breach kills the job. It is then reported later, so that a guard inside acts first.
     """
 
     def __init__(self, *, last_resort: bool = False) -> None:
         self._last_resort = last_resort
-        self._approach = Approach(leaps=0 if last_resort else 1)
+        self._forecast = LimitForecast(jumps=0 if last_resort else 1)
         self._room = room()
         self._used_then = 0
         self._room_expires = 0.0
-        self._workers: _Others | None = None
+        self._workers: _OtherProcesses | None = None
 
     @property
     def in_workers(self) -> int:
@@ -109,7 +110,7 @@ class MachineLimit:
     def counting_workers(self, has_any: bool) -> Iterator[None]:
         """For the length of the block, count the processes that this one starts as part of it."""
         before = self._workers
-        self._workers = before or (_Others(ProcessTree(os.getpid())) if has_any else None)
+        self._workers = before or (_OtherProcesses(ProcessTree(os.getpid())) if has_any else None)
         try:
             yield
         finally:
@@ -120,9 +121,9 @@ class MachineLimit:
             self._room_expires = 0.0
         left, used = self.left(used), self._with_workers(used)
         if not again:
-            zone = min(max(self._room.total // 25, 128 * MIB), GIB)
-            self._approach.add(used, left=left, zone=zone // 2 if self._last_resort else zone)
-        if not self._approach.about_to_hit(used, left=left):
+            margin = min(max(self._room.total // 25, 128 * MIB), GIB)
+            self._forecast.add(used, left=left, margin=margin // 2 if self._last_resort else margin)
+        if not self._forecast.about_to_hit(used, left=left):
             return None
         holder = "the job" if self._last_resort or self._workers else "this process"
         return f"{holder} holds {format_size(used)} and is growing, and {self._room.place} has {format_size(left)} left"
@@ -144,5 +145,5 @@ class MachineLimit:
 
 
 def _enough(nbytes: int) -> str:
-    """Return a limit to paste, with a quarter to spare."""
+    """Return the text of a limit that holds `nbytes` with a quarter to spare."""
     return f'"{-(-nbytes * 5 // (4 * 64 * MIB)) * 64}MiB"'

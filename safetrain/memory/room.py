@@ -16,7 +16,7 @@ ROOT = Path("/")
 
 @dataclasses.dataclass(frozen=True)
 class Room:
-    """The memory that is left in one place."""
+    """The memory that is left on the machine, in the container or in the SLURM job."""
 
     place: str  # "the machine", "the container" or "the SLURM job"
     total: int  # its RAM
@@ -24,7 +24,7 @@ class Room:
 
 
 def room(used: int = 0) -> Room:
-    """Return the tightest of the machine and the control groups around a job that holds `used` bytes."""
+    """Return the least room that the machine, a control group or SLURM leaves a job that holds `used` bytes."""
     ram = psutil.virtual_memory()
     if platform.system() == "Darwin":
         return _mac_room(ram.total, ram.available, used)

@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""Parsing and formatting of memory sizes, such as "8GiB" and "80%"."""
 
 import math
 import numbers

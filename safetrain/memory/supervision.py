@@ -29,8 +29,8 @@ class Supervision:
 
     notes: str  # the path of the file
     limit: int | None  # the bytes at which the job is killed
-    root: int  # the job is this process and its descendants,
-    spare: list[int]  # without these
+    root: int  # the id of the process that, with its descendants, makes up the job
+    spare: list[int]  # the ids of processes in that tree that don't count
 
     @classmethod
     def current(cls) -> "Supervision | None":
@@ -42,7 +42,7 @@ class Supervision:
 
 
 def dead_end(notes: dict[NoteKind, list[str]]) -> str:
-    """Return what the job last said of why no restart can help, if anything."""
+    """Return the job's last stated reason why no restart can help, or "" if there is none."""
     return "".join(notes["dead end"][-1:])
 
 

@@ -101,7 +101,10 @@ class ProcessTree:
         return self._members.keys() - before
 
     def _is_member(self, parent: int, *, of: psutil.Process) -> bool:
-        """Windows keeps an orphan's parent id and reuses ids, so a stranger may name a member that is younger."""
+        """Tell whether `parent` is a member and older than the process `of`.
+
+        Windows keeps an orphan's parent id and reuses ids, so an unrelated process may name a younger member.
+        """
         try:
             return parent in self._members and of.create_time() >= self._members[parent].create_time()
         except _GONE:

@@ -1,4 +1,4 @@
-"""What a process costs the machine, by the figure that each system runs out of."""
+"""Readings of a process's memory. On each system, the figure is the one that the system runs out of."""
 
 import os
 import platform
@@ -60,7 +60,7 @@ def trim() -> None:
 
 
 class Trimmer:
-    """A caller of `trim`, for wherever much may have been freed. It acts only when that is worth the time."""
+    """A rate-limited `trim`: a call trims only if memory has risen by 64 MiB, and takes a fifth of the time at most."""
 
     def __init__(self) -> None:
         self._level = memory_usage()

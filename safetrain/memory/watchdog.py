@@ -1,4 +1,4 @@
-"""The hard limit. It is kept from another process, since only that can act in the middle of a native call."""
+"""The hard memory limit. Another process enforces it, since only that can act in the middle of a native call."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ _FASTEST_FILL = 32 * GIB  # bytes a second; with huge pages, one thread alone pa
 
 
 class TreeMonitor:
-    """A reader of a process tree from outside, against a limit if there is one, and the machine's always."""
+    """Reads a process tree's memory from outside, and checks it against the machine's and against `limit`."""
 
     def __init__(self, tree: ProcessTree, limit: int | None) -> None:
         self.tree = tree
@@ -66,7 +66,7 @@ class Watchdog:
 
 
 def keep_watch(pid: int, limit: int | None) -> None:
-    """The watchdog's program."""
+    """Watch the process `pid` until it ends, and kill its tree at a breach. This is the watchdog's main function."""
     owner = psutil.Process(pid)
     ourselves = {os.getpid(), os.getppid()} - {pid}  # on Windows, a virtual environment's Python has a launcher
     monitor = TreeMonitor(ProcessTree(pid, spare=ourselves), limit)

@@ -17,10 +17,10 @@ from safetrain.memory import format_size
 from safetrain.memory.room import oom_kills
 from safetrain.memory.tree import ProcessTree
 from safetrain.memory.watchdog import TreeMonitor
-from safetrain.runs.child import Outcome, Surroundings
+from safetrain.runs.child import Outcome, ProcessContext
 from safetrain.runs.errors import ChildCrashedError, ChildKilledError, ChildTimeoutError
 from safetrain.runs.launch import Child
-from safetrain.runs.parcel import Parcel
+from safetrain.runs.parcel import Payload
 
 _SECONDS_TO_EXIT = 10.0
 _SECONDS_TO_SAVE = 60.0
@@ -35,15 +35,15 @@ class Attempt:
         self._name = name
         self._monitor = TreeMonitor(ProcessTree(child.pid), limit)
         self._oom_kills = oom_kills()
-        self._reply: tuple[Outcome, Parcel] | None = None
+        self._reply: tuple[Outcome, Payload] | None = None
         self._failure: Exception | None = None
         self.was_killed = ""
-        """A sentence that says so, if the child was killed at its limit."""
+        """The message of the kill, if the child was killed at its memory limit."""
         self._code: int | None = None
         self._ended = threading.Event()
         self._answered = threading.Event()
 
-    def run(self, surroundings: Surroundings, call: Parcel, *, deadline: float) -> tuple[Outcome, Parcel]:
+    def run(self, context: ProcessContext, call: Payload, *, deadline: float) -> tuple[Outcome, Payload]:
         """Return the child's reply, or raise the error that says why there is none."""
         threads = [
             _start(self._wait_for_exit),
@@ -51,7 +51,7 @@ class Attempt:
             _start(_relay, self._child.stderr, sys.stderr),
         ]
         try:
-            threads.append(_start(self._exchange, surroundings, call))
+            threads.append(_start(self._exchange, context, call))
             self._watch_until(deadline)
         except KeyboardInterrupt:
             if sys.platform != "win32":  # there, the console has told the child as well
@@ -95,12 +95,12 @@ class Attempt:
         self._code = self._child.wait()
         self._ended.set()
 
-    def _exchange(self, surroundings: Surroundings, call: Parcel) -> None:
+    def _exchange(self, context: ProcessContext, call: Payload) -> None:
         try:
             with self._child.channel.makefile("rwb") as stream:
-                pickle.dump(surroundings, stream)
+                pickle.dump(context, stream)
                 call.write(stream)
-                self._reply = pickle.load(stream), Parcel.read(stream)
+                self._reply = pickle.load(stream), Payload.read(stream)
             self._child.channel.sendall(b".")
         except (EOFError, OSError, pickle.UnpicklingError):
             pass  # the child has died, and its exit code will say why
@@ -131,7 +131,7 @@ def _start(function: Callable[..., None], *args: object) -> threading.Thread:
 
 
 def _relay(source: IO[bytes], target: TextIO) -> None:
-    """Copy output as it comes. Going through `sys.stdout` makes it appear in a notebook too."""
+    """Copy a child's output as it comes. Going through `sys.stdout` makes the output appear in a notebook too."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     with source:
         while data := source.read(65536):

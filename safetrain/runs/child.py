@@ -1,4 +1,4 @@
-"""The inside of an isolated call's process: receive the call, make it, and send back how it went."""
+"""The child's side of an isolated call: receive the call, make it, and send back its result or its error."""
 
 import atexit
 import contextlib
@@ -21,7 +21,7 @@ import numpy as np
 
 from safetrain.memory.tree import ProcessTree
 from safetrain.runs.errors import TransferError
-from safetrain.runs.parcel import Parcel, pack, unpack
+from safetrain.runs.parcel import Payload, pack, unpack
 
 RESULT_ADVICE = (
     "Return plain data instead: numbers, arrays, or `trainer.snapshot()` to restore into a model built by the caller."
@@ -29,8 +29,8 @@ RESULT_ADVICE = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
-    """What a new process would inherit from its parent now, and a fork of an old server doesn't."""
+class ProcessContext:
+    """The parent's working directory, environment and paths, which a fork of an older server doesn't inherit."""
 
     directory: str
     environment: dict[str, str]
@@ -47,7 +47,7 @@ class Surroundings:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """How a call ended. It goes ahead of the parcel, so that the parent can say so even if it can't unpack that."""
+    """How a call ended. It is sent apart from the payload, which the parent may fail to unpack."""
 
     kind: Literal["returned", "raised"]
     traceback: str = ""
@@ -61,17 +61,17 @@ def serve(channel: socket.socket) -> None:
     channel.set_inheritable(False)
     stream = channel.makefile("rwb")
     try:
-        surroundings = pickle.load(stream)
-        call = Parcel.read(stream)
+        context = pickle.load(stream)
+        call = Payload.read(stream)
     except (EOFError, OSError):  # the parent has gone
         return
     received = threading.Event()
-    threading.Thread(target=_end_with_parent, args=(channel, surroundings.scratch, received), daemon=True).start()
-    surroundings.adopt()
-    outcome, parcel = _make(call)
+    threading.Thread(target=_end_with_parent, args=(channel, context.scratch, received), daemon=True).start()
+    context.adopt()
+    outcome, payload = _make(call)
     _flush()
     pickle.dump(outcome, stream)
-    parcel.write(stream)
+    payload.write(stream)
     received.wait()  # on Windows, exiting resets the socket, which discards what the parent has yet to read
 
 
@@ -87,7 +87,7 @@ def _prepare_process() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _make(call: Parcel) -> tuple[Outcome, Parcel]:
+def _make(call: Payload) -> tuple[Outcome, Payload]:
     classes: list[type] = []
     try:
         try:
@@ -108,29 +108,29 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().rstrip('.')}."
 
 
-def _pack_error(error: BaseException, classes: Sequence[type]) -> Parcel:
+def _pack_error(error: BaseException, classes: Sequence[type]) -> Payload:
     """Pack an error so that it keeps its type, even if its constructor or its attributes defeat pickle."""
     with contextlib.suppress(Exception):
-        parcel, _ = pack(error, classes)
-        if str(unpack(parcel, classes)[0]) == str(error):
-            return parcel
+        payload, _ = pack(error, classes)
+        if str(unpack(payload, classes)[0]) == str(error):
+            return payload
     with contextlib.suppress(Exception):
-        return pack(_ErrorInParts(error), classes)[0]
+        return pack(_PicklableError(error), classes)[0]
     return pack(TransferError(f"The call raised an error whose class can't be sent: {describe(error)}"))[0]
 
 
-class _ErrorInParts:
-    """An error on its way between processes.
+class _PicklableError:
+    """A wrapper that pickles an error which pickle alone can't.
 
-    It unpickles as the error, without a call to its constructor, and with None for attributes that can't travel.
+    It unpickles as the error, without a call to its constructor, and with None for attributes that can't be sent.
     """
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        args = self._error.args if _travels(self._error.args) else (str(self._error),)
-        attributes = {name: value if _travels(value) else None for name, value in vars(self._error).items()}
+        args = self._error.args if _can_be_sent(self._error.args) else (str(self._error),)
+        attributes = {name: value if _can_be_sent(value) else None for name, value in vars(self._error).items()}
         return _rebuild_error, (type(self._error), args, attributes)
 
 
@@ -141,7 +141,7 @@ def _rebuild_error(cls: type[BaseException], args: tuple[object, ...], attribute
     return error
 
 
-def _travels(value: object) -> bool:
+def _can_be_sent(value: object) -> bool:
     try:
         unpack(pack(value)[0])
     except Exception:
@@ -170,5 +170,5 @@ def _exit_at_once() -> None:
 
 
 def main() -> None:
-    """The program of a spawned child."""
+    """Serve one call in a spawned child, on the socket whose descriptor is the first argument."""
     serve(socket.socket(fileno=int(sys.argv[1])))

@@ -70,9 +70,9 @@ class RunScope(contextlib.ContextDecorator):
     # What was in use after the latest runs of each scope in the source. None once the warning has been given.
     _levels: dict[tuple[str, int], collections.deque[int]] | None = {}  # noqa: RUF012
 
-    def __init__(self, site: tuple[str, int]) -> None:
+    def __init__(self, line: tuple[str, int]) -> None:
         self.freed: Freed | None = None
-        self._site = site
+        self._line = line
 
     def __enter__(self) -> "RunScope":
         _refuse_during_a_run("run_scope()")
@@ -86,7 +86,7 @@ class RunScope(contextlib.ContextDecorator):
     def _warn_once_if_rising(self) -> None:
         if RunScope._levels is None:
             return
-        levels = RunScope._levels.setdefault(self._site, collections.deque(maxlen=_RUNS_TO_JUDGE))
+        levels = RunScope._levels.setdefault(self._line, collections.deque(maxlen=_RUNS_TO_JUDGE))
         levels.append(live_heap() or memory_usage())
         rises = sorted(after - before for before, after in itertools.pairwise(levels))
         # All runs but two must add something, so that an uneven leak counts, and a cache that fills and stops doesn't.
@@ -101,7 +101,7 @@ class RunScope(contextlib.ContextDecorator):
             f"Memory rises by {format_size(int(rise))} a run in spite of run_scope. {cause} Whatever TensorFlow keeps, "
             "safetrain.isolated frees: it gives each run a process of its own.",
             SafeTrainWarning,
-            *self._site,
+            *self._line,
         )
 
 
@@ -136,7 +136,7 @@ def _refuse_during_a_run(what: str) -> None:
 
 
 def _keras_run() -> str | None:
-    """Return the name of Keras's own loop, if that is what called us."""
+    """Return "fit", "evaluate" or "predict" if that method of Keras's is on this thread's stack."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name in _KERAS_RUNS and packages.is_keras(frame.f_globals.get("__name__")):
             return frame.f_code.co_name

@@ -4,7 +4,7 @@ from safetrain.errors import SafeTrainError
 
 
 class TransferError(SafeTrainError):
-    """A function, an argument or a result can't travel between the processes."""
+    """A function, an argument or a result can't be sent between the processes."""
 
 
 class ChildKilledError(SafeTrainError):

@@ -19,10 +19,10 @@ from safetrain.memory.sizes import Size, parse_limit
 from safetrain.memory.supervision import Supervision, dead_end, take_notes
 from safetrain.messages import tell
 from safetrain.runs.attempt import Attempt
-from safetrain.runs.child import RESULT_ADVICE, Outcome, Surroundings, describe
+from safetrain.runs.child import RESULT_ADVICE, Outcome, ProcessContext, describe
 from safetrain.runs.errors import ChildTraceback, TransferError
 from safetrain.runs.launch import start_child
-from safetrain.runs.parcel import Parcel, pack, unpack
+from safetrain.runs.parcel import Payload, pack, unpack
 from safetrain.runs.restarts import Restarts
 
 _Arguments = ParamSpec("_Arguments")
@@ -74,7 +74,7 @@ def isolated(
     @functools.wraps(fn, updated=())
     def call_isolated(*args: Any, **kwargs: Any) -> Any:
         metal.refuse_broken_install()
-        return _Call(fn, args, kwargs, limit=limit, timeout=timeout).make(Restarts(restarts))
+        return _IsolatedCall(fn, args, kwargs, limit=limit, timeout=timeout).make(Restarts(restarts))
 
     return call_isolated
 
@@ -88,8 +88,8 @@ def _check_timeout(timeout: object) -> None:
         raise ValueError(f"timeout must be positive, not {timeout!r}. For no timeout, pass None.")
 
 
-class _Call:
-    """One call, through as many attempts as it needs."""
+class _IsolatedCall:
+    """One call of an isolated function, with its restarts."""
 
     def __init__(
         self,
@@ -104,21 +104,21 @@ class _Call:
         self._limit = limit
         self._timeout = math.inf if timeout is None else timeout
         try:
-            self._parcel, self._classes = pack((fn, args, kwargs))
+            self._payload, self._classes = pack((fn, args, kwargs))
         except Exception as error:
             raise TransferError(
-                f"{self._name} can't run in another process, because {_culprit(fn, args, kwargs)} can't be sent: "
-                f"{describe(error)} Create it inside the function, from arrays, paths or numbers."
+                f"{self._name} can't run in another process, because {_unpicklable_part(fn, args, kwargs)} can't be "
+                f"sent: {describe(error)} Create it inside the function, from arrays, paths or numbers."
             ) from error
 
     def make(self, restarts: Restarts) -> Any:
         with tempfile.TemporaryDirectory(prefix="safetrain-") as scratch:
             notes_path, deadline = Path(scratch, "notes"), None
             while True:
-                attempt, surroundings = self._prepare(notes_path)
+                attempt, context = self._prepare(notes_path)
                 deadline = deadline or time.monotonic() + self._timeout  # the server's one import doesn't count
                 try:
-                    return self._open(*attempt.run(surroundings, self._parcel, deadline=deadline))
+                    return self._open(*attempt.run(context, self._payload, deadline=deadline))
                 except Exception as error:
                     notes = take_notes(notes_path)
                     if isinstance(error, MemoryLimitError) and (cause := dead_end(notes)) and attempt.was_killed:
@@ -130,19 +130,20 @@ class _Call:
                         raise
                     tell(f"{describe(error)} Restart {restarts.used} of {restarts.allowed}.")
 
-    def _prepare(self, notes_path: Path) -> tuple[Attempt, Surroundings]:
+    def _prepare(self, notes_path: Path) -> tuple[Attempt, ProcessContext]:
         directory, outer = os.getcwd(), Supervision.current()
         child = start_child(self._limit)
         supervision = Supervision(str(notes_path), self._limit, root=child.pid, spare=[])
         if self._limit is None and outer is not None:  # the limit of a `safetrain run` around this program holds
             supervision = dataclasses.replace(outer, notes=str(notes_path))
         environment = os.environ | supervision.environment()
-        surroundings = Surroundings(directory, environment, sys.path[:], sys.argv[:], str(notes_path.parent))
-        return Attempt(child, self._name, limit=self._limit), surroundings
+        context = ProcessContext(directory, environment, sys.path[:], sys.argv[:], str(notes_path.parent))
+        return Attempt(child, self._name, limit=self._limit), context
 
-    def _open(self, outcome: Outcome, parcel: Parcel) -> Any:
+    def _open(self, outcome: Outcome, payload: Payload) -> Any:
+        """Return the child's result, or raise its error."""
         try:
-            value, _ = unpack(parcel, self._classes)
+            value, _ = unpack(payload, self._classes)
         except Exception as error:
             if outcome.kind == "returned":
                 raise TransferError(
@@ -159,7 +160,7 @@ class _Call:
             del value  # or the error and this frame would keep each other, and the arguments, alive
 
 
-def _culprit(fn: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> str:
+def _unpicklable_part(fn: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> str:
     """Name the part of a call that can't be pickled."""
 
     def parts() -> Iterator[tuple[str, object]]:

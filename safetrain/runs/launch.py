@@ -26,17 +26,17 @@ _HARMLESS = ("TF_CONFIG", "TF_CPP_MIN_LOG_LEVEL")  # read later; set by importin
 
 @dataclasses.dataclass(frozen=True)
 class Child:
-    """The parent's hold on a process that waits for its call."""
+    """The parent's handle to a child process that waits for its call."""
 
     pid: int
     channel: socket.socket
     stdout: IO[bytes]
     stderr: IO[bytes]
-    wait: Callable[[], int | None]  # once: its exit code, as subprocess gives it, or None if nobody knows
+    wait: Callable[[], int | None]  # call once; returns the exit code as subprocess does, or None if it is lost
 
 
 def start_child(limit: int | None) -> Child:
-    """Raises MemoryLimitError if it is known that a new process would start above `limit`."""
+    """Start a child process. Raise MemoryLimitError if it is known that one would start above `limit`."""
     return (_servers.fork(limit) if sys.platform == "linux" else None) or _spawn()
 
 
@@ -49,7 +49,7 @@ def _blocking_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def _start(module: str, output: int) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    """Run a module's `main` with one end of a socket, and return the other. Ctrl-C reaches it only through us."""
+    """Run a module's `main` in a new process, out of Ctrl-C's reach. Return the process and a socket to it."""
     ours, theirs = _blocking_pair()
     options: dict[str, Any]
     if sys.platform == "win32":
@@ -121,7 +121,7 @@ class _Server:
 
 
 class _Servers:
-    """The holder of one server process, for the present environment."""
+    """The fork servers: one for the present environment variables, and earlier ones until their children end."""
 
     def __init__(self) -> None:
         self.forget()

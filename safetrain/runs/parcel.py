@@ -1,7 +1,7 @@
-"""Python objects on their way between two processes of one program.
+"""Serialization of Python objects between two processes of one program.
 
-A parcel is a cloudpickle with a few additions. A large array stays out of it, and streams from its own memory
-into the receiver's. A memory map travels as its file's name. Keras models take their custom classes along, and
+A payload is a cloudpickle with a few additions. A large array stays out of the pickle, and streams from its own memory
+into the receiver's. A memory map is sent as its file's name. Keras models take their custom classes along, and
 functions their source.
 """
 
@@ -31,7 +31,7 @@ Array = np.ndarray[Any, Any]
 
 
 @dataclasses.dataclass
-class Parcel:
+class Payload:
     """A pickled value, with its large arrays beside it rather than copied into it."""
 
     pickled: bytes
@@ -48,8 +48,8 @@ class Parcel:
         stream.flush()
 
     @classmethod
-    def read(cls, stream: io.BufferedIOBase) -> "Parcel":
-        """Raises EOFError if the sender ends first."""
+    def read(cls, stream: io.BufferedIOBase) -> "Payload":
+        """Read a payload from a stream. Raise EOFError if the sender ends first."""
         try:
             pickled, layouts, starts_tensorflow = pickle.load(stream)
         except pickle.UnpicklingError as error:
@@ -61,25 +61,27 @@ class Parcel:
         return cls(pickled, arrays, starts_tensorflow)
 
 
-def pack(value: object, theirs: Sequence[type] = ()) -> tuple[Parcel, list[type]]:
-    """Return a parcel, and the classes in it. Those in `theirs`, which the receiver once sent, go back by number.
+def pack(value: object, theirs: Sequence[type] = ()) -> tuple[Payload, list[type]]:
+    """Pickle a value. Return its payload, and the classes in it.
 
-    Otherwise cloudpickle would overwrite the methods of the receiver's own class with copies.
+    Args:
+        theirs: Classes that came from the receiver. They go back by number, or cloudpickle would overwrite the methods
+            of the receiver's own class with copies.
     """
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, theirs)
     pickler.dump(value)
     classes = list(pickler.classes)
     pickler.dump(classes)
-    return Parcel(buffer.getvalue(), pickler.arrays, pickler.starts_tensorflow), classes
+    return Payload(buffer.getvalue(), pickler.arrays, pickler.starts_tensorflow), classes
 
 
-def unpack(parcel: Parcel, ours: Sequence[type] = ()) -> tuple[Any, list[type]]:
-    """Return what `pack` was given, and its classes as they are in this process."""
-    if parcel.starts_tensorflow:
+def unpack(payload: Payload, ours: Sequence[type] = ()) -> tuple[Any, list[type]]:
+    """Unpickle a payload. Return its value, and its classes as they are in this process."""
+    if payload.starts_tensorflow:
         _let_gpu_memory_grow()
-    unpickler = _Unpickler(io.BytesIO(parcel.pickled))
-    unpickler.tables = {"array": parcel.arrays, "class": ours}
+    unpickler = _Unpickler(io.BytesIO(payload.pickled))
+    unpickler.tables = {"array": payload.arrays, "class": ours}
     return unpickler.load(), unpickler.load()
 
 
@@ -94,7 +96,7 @@ class _Pickler(cloudpickle.Pickler):
         self._numbers = {id(cls): ("class", number) for number, cls in enumerate(theirs)}
 
     def persistent_id(self, value: object) -> tuple[str, int] | None:
-        if type(value) in (np.ndarray, np.memmap) and id(value) not in self._numbers and _streams(value):
+        if type(value) in (np.ndarray, np.memmap) and id(value) not in self._numbers and _is_sent_separately(value):
             self._numbers[id(value)] = ("array", len(self.arrays))
             self.arrays.append(value)  # type: ignore[arg-type]
         return self._numbers.get(id(value))
@@ -127,7 +129,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _let_gpu_memory_grow() -> None:
-    """Otherwise the runtime takes all of a GPU as it starts, and a later `set_memory_growth` raises."""
+    """Turn on memory growth, or the runtime takes all of a GPU as it starts, and a later `set_memory_growth` raises."""
     import tensorflow as tf
 
     with contextlib.suppress(RuntimeError, ValueError):  # it has started, or the program has divided the GPU
@@ -136,14 +138,14 @@ def _let_gpu_memory_grow() -> None:
 
 
 def _load_code(marshalled: bytes, lines: list[str]) -> types.CodeType:
-    """Keep code's file name, which cloudpickle drops, and a notebook cell's text: AutoGraph and tracebacks read it."""
+    """Rebuild a code object with its file name and a notebook cell's source, which AutoGraph and tracebacks read."""
     code = marshal.loads(marshalled)
     if lines:
         linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
     return code
 
 
-def _streams(array: Any) -> bool:
+def _is_sent_separately(array: Any) -> bool:
     return array.nbytes >= _LARGE_ARRAY and not array.dtype.hasobject and _named_map_under(array) is None
 
 

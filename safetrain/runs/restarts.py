@@ -1,4 +1,4 @@
-"""When a stopped job is worth starting again."""
+"""Decides whether a stopped job is worth starting again."""
 
 from collections.abc import Collection
 from typing import SupportsIndex

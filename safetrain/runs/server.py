@@ -1,4 +1,4 @@
-"""A process that has imported TensorFlow and run nothing, and forks a child for each isolated call.
+"""The fork server: a process that has imported TensorFlow and run nothing, and forks a child for each isolated call.
 
 `multiprocessing` has one too, but its children import the user's `__main__`, and it is a global setting.
 """
@@ -20,7 +20,7 @@ READY = b"ready"
 
 
 def main() -> None:
-    """The server's program. It ends without a word if forking would not be safe."""
+    """Import TensorFlow, and serve requests for children. Exit silently if forking would not be safe."""
     control = socket.socket(fileno=int(sys.argv[1]))
     parent = os.getppid()
     for name in ("tensorflow", "keras"):
@@ -35,7 +35,10 @@ def main() -> None:
 
 
 def _is_single_threaded() -> bool:
-    """A fork inherits other threads' locks without the threads. OpenBLAS stops its own at a fork, so try one first."""
+    """Tell whether this process has one thread, as a safe fork needs: a child inherits other threads' locks.
+
+    OpenBLAS stops its threads at a fork, so this forks once before it counts.
+    """
     if (pid := os.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)

@@ -37,7 +37,7 @@ _KEYBOARD_SIGNALS = _signals("SIGINT", "SIGQUIT")
 
 
 class Supervisor:
-    """The parent of a command. It shares this process's streams and signals, and kills the command's tree at `limit`.
+    """Runs a command with this process's streams and signals, and kills the command's process tree at `limit`.
 
     Without `restarts` it runs the command once, and leaves any advice to its caller.
     """
@@ -85,7 +85,7 @@ class Supervisor:
                 tell(f"restart {self._restarts.used} of {self._restarts.allowed}.")
 
     def _attempt(self, supervision: Supervision) -> tuple[int, TreeMonitor, str | None, Cause]:
-        """Run the command once. Return its exit code, its monitor, and if it was killed for memory, why and whence."""
+        """Run the command once. Return its exit code, its monitor, and for a memory kill, the reason and the cause."""
         oom_kills_before = oom_kills()
         self._child = child = subprocess.Popen(
             self._command,
@@ -158,7 +158,7 @@ def _in_terminal_foreground() -> bool:
 
 
 def _end_with_parent() -> Callable[[], object] | None:
-    """Return what makes Linux send the child SIGTERM if the supervisor is killed, so it never runs unguarded."""
+    """Return a `preexec_fn` that has Linux send the child SIGTERM if the supervisor dies, so none runs unguarded."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl

@@ -24,7 +24,7 @@ Variables = Mapping[str, Iterable[tuple[str, str, np.ndarray]]]
 """By group, each variable's name, its dtype and shape in words, and its value."""
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-"""What Python raises on JSON that has another form than the one expected."""
+"""The errors that Python raises on JSON of an unexpected structure."""
 
 _SIGNS_OF_DAMAGE = (*MALFORMED, zipfile.BadZipFile, OSError, EOFError, RuntimeError, SyntaxError)
 _MOST_LEVELS_OF_ONE_VALUE = 50  # the manifest puts it a few levels down
@@ -57,8 +57,8 @@ class Archive:
     """A checkpoint that has passed its checks. Its variables stay on disk until each is read.
 
     Raises:
-        Damaged: If it fails them.
-        CheckpointError: If it may be sound, but can't be read now or by this release.
+        Damaged: If the file fails the checks.
+        CheckpointError: If the file may be sound, but can't be read now or by this release.
     """
 
     def __init__(self, path: Path) -> None:
@@ -98,7 +98,7 @@ class Archive:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Entries]:
-    """Open a file, and tell damage from a failure to read it."""
+    """Open a checkpoint's entries. Within the block, damage raises Damaged, and a failed read a CheckpointError."""
     callers_own = sys.exc_info()[1]  # inside the caller's `except`, it is the context of any error
     try:
         with open(path, "rb") as file:
@@ -106,7 +106,7 @@ def _opened(path: Path) -> Iterator[Entries]:
     except PermissionError as error:
         raise CheckpointError(f"{path} can't be read: {error.strerror}. Check who owns it.") from error
     except _SIGNS_OF_DAMAGE as error:
-        # A damaged file is passed over and later removed, which a sound one mustn't be for a passing fault.
+        # A damaged file is skipped and later removed, so a transient I/O error must not count as damage.
         for fault in (error, error.__context__):  # zipfile reports some failed reads as BadZipFile
             # EINVAL is a bad offset.
             if isinstance(fault, OSError) and fault is not callers_own and fault.errno not in (None, errno.EINVAL):
@@ -128,7 +128,7 @@ def _checked_format(number: Any, path: Path) -> int:
 
 
 def _checked_size(stored: dict[str, Any], entries: Entries) -> int:
-    """Return a variable's bytes, once its value is known to be what the manifest says. Then assigning can't fail."""
+    """Check a variable's value against the manifest, so that assigning it can't fail, and return its bytes."""
     value = stored["value"]
     if value["$"] == "array":
         dtype, shape = entries.header(value["entry"])

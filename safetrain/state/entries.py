@@ -1,4 +1,4 @@
-"""The entries of a checkpoint's zip, read so that no claim in the file is believed beyond the file's size."""
+"""Reads the entries of a checkpoint's zip. Every size that the file states is checked against the file's own."""
 
 import json
 import math
@@ -21,7 +21,7 @@ class Damaged(Exception):
 
 
 class Entries:
-    """An open zip. Each entry can be claimed once, so that all that is read from it fits in the file's size."""
+    """An open zip. Each array can be claimed only once, so that the arrays together are no larger than the file."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._size = os.fstat(file.fileno()).st_size
@@ -82,6 +82,7 @@ class Entries:
 
 
 def _json_levels(text: bytes) -> int:
+    """Return how deeply a JSON text is nested, without parsing it."""
     outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
     brackets = np.frombuffer(outside_strings.translate(None, _ALL_BUT_BRACKETS), "S1")
     return int(np.where(np.isin(brackets, [b"[", b"{"]), 1, -1).cumsum().max(initial=0))

@@ -33,7 +33,7 @@ def to_text(report: dict[str, Any]) -> str:
         for group, size in series["variables"].items():
             if size["count"]:
                 rows.append((group, f"{size['count']:,} variable{'s' * (size['count'] > 1)}, {_size(size)}"))
-        rows += [(name, _course(values)) for name, values in series["history"].items() if values]
+        rows += [(name, _abridged(values)) for name, values in series["history"].items() if values]
         width = max((len(label) for label, _ in rows), default=0)
         lines = [f"{series['name']}: {_in_words(series['position']) if series['newest'] else 'no sound checkpoint'}"]
         lines += [f"  {label:{width}}  {text}" for label, text in rows]
@@ -41,7 +41,7 @@ def to_text(report: dict[str, Any]) -> str:
             verdict = f"sound, {_in_words(file['position'])}" if file["sound"] else f"NOT SOUND: {file['fault']}"
             lines.append(f"  {file['name']}  {_size(file)}, {verdict}")
         blocks.append("\n".join(lines))
-    # Names come from the file, and mustn't steer the terminal.
+    # Names come from the file, and may hold control characters.
     return "".join(each if each.isprintable() or each == "\n" else "?" for each in "\n\n".join(blocks))
 
 
@@ -115,7 +115,7 @@ def _in_words(at: dict[str, Any]) -> str:
     return f"{'finished ' if at['finished'] else ''}after epoch {at['epoch']}"
 
 
-def _course(values: list[Any]) -> str:
+def _abridged(values: list[Any]) -> str:
     shown = [
         f"{each:.4g}" if isinstance(each, float) else "nan" if each is None else f"{each!s:.40}" for each in values
     ]

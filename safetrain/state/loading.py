@@ -17,8 +17,8 @@ from safetrain.errors import CheckpointError
 from safetrain.messages import tell, warn
 from safetrain.state import contents
 from safetrain.state.archive import MALFORMED, Archive
-from safetrain.state.contents import Address, Match, Misfit
-from safetrain.state.places import Places
+from safetrain.state.contents import Address, Match, ModelMismatch
+from safetrain.state.places import VariablesByPlace
 from safetrain.state.store import LOOP, files_at, newest_sound
 from safetrain.variables import assign, describe, raw
 
@@ -33,8 +33,8 @@ def load_weights(model: Any, path: str | os.PathLike[str]) -> Path:
     of the same kind and for the same weights; its learning rate stays as compiled.
 
     Args:
-        model: A Keras model or layer, or a `tf.Module`. Where the run had several of one form, a dict of them under
-            the names that it knew them by, such as `{"target": model}`.
+        model: A Keras model or layer, or a `tf.Module`. Where the run had several of one architecture, a dict of them
+            under the names that it knew them by, such as `{"target": model}`.
         path: One checkpoint file, or a directory, from which the last fit's newest sound one is taken.
 
     Raises:
@@ -72,8 +72,8 @@ def _load(wanted: Mapping[Any, Any], series: Mapping[str, list[Path]]) -> Path:
 
 
 def _finish(model: Any, match: Match) -> None:
-    """Do what follows from new weights, and say if one wasn't loaded."""
-    places, loaded = Places.of(model), {id(raw(variable)) for variable, _ in match}
+    """Refresh the layers that copy their weights, and warn if a weight wasn't loaded."""
+    places, loaded = VariablesByPlace.of(model), {id(raw(variable)) for variable, _ in match}
     for layer in (model, *places.inner.values()):
         if isinstance(layer, kinds.Normalization):  # it computes with copies of its weights
             layer.finalize_state()
@@ -84,16 +84,20 @@ def _finish(model: Any, match: Match) -> None:
         )
 
 
-def _choose(wanted: Mapping[Any, Any], series: Mapping[str, list[Path]]) -> tuple["_Source", list[Match]]:
-    """Fits follow one another. A loop's checkpoints beside them have no place in that order, so the form decides."""
+def _choose(wanted: Mapping[Any, Any], series: Mapping[str, list[Path]]) -> tuple["_ParsedCheckpoint", list[Match]]:
+    """Return the checkpoint to load, and each wanted model's match in it.
+
+    The fits are in order, so their newest checkpoint is taken. A loop's checkpoints have no place in that order, so
+    between a fit's and a loop's, the one that matches the models is taken.
+    """
     fits = [path for name, paths in series.items() if name != LOOP for path in paths]
     found, faults = [], []
     for paths in filter(None, (fits, series.get(LOOP))):
-        source = _Source.read(newest_sound(paths))
+        source = _ParsedCheckpoint.read(newest_sound(paths))
         try:
             matches = [contents.find(model, name, source.saved, source.models) for name, model in wanted.items()]
             found.append((source, matches))
-        except Misfit as fault:
+        except ModelMismatch as fault:
             faults.append(f"{source.saved.path} can't be loaded into this model: {fault}.")
     if not found:
         raise CheckpointError(f"{' '.join(faults)} Nothing has been changed.")
@@ -106,19 +110,20 @@ def _choose(wanted: Mapping[Any, Any], series: Mapping[str, list[Path]]) -> tupl
 
 
 @dataclass(frozen=True)
-class _Source:
-    """A checkpoint, with all that loading needs from its manifest, so that a fault in that shows before any change."""
+class _ParsedCheckpoint:
+    """A checkpoint with its manifest parsed, so that a fault in the manifest shows before any variable changes."""
 
     saved: Archive
-    models: list[contents.Stored] | None
+    models: list[contents.StoredModel] | None
     optimized: dict[str, list[Address]]
     """Each built optimizer's group, and the weights that it trains."""
     averages: dict[Address, dict[str, Any]]
+    """The moving averages that a finished fit put in its weights' place, after its last checkpoint."""
     best: dict[Address, np.ndarray]
-    """A fit's last checkpoint comes before it puts moving averages, and then EarlyStopping's best, in their place."""
+    """The best weights that EarlyStopping restored at the end of a finished fit. They outrank `averages`."""
 
     @classmethod
-    def read(cls, saved: Archive) -> "_Source":
+    def read(cls, saved: Archive) -> "_ParsedCheckpoint":
         try:
             optimized = {
                 f"optimizer {number}": [("weights", position) for position in positions]
@@ -134,7 +139,7 @@ class _Source:
             ) from error
 
     def assign(self, match: Match, slots: list[_Slot]) -> None:
-        """The file is opened once for all of them, so a live run can't remove it halfway."""
+        """Assign the weights and the optimizer's slots. The file is opened once, as a live run may remove it."""
         variables = self.saved.variables
         wanted = [(each, self.averages.get(at, variables[at[0]][at[1]])) for each, at in match if at not in self.best]
         self.saved.read(wanted + slots, assign)
@@ -143,7 +148,7 @@ class _Source:
                 assign(variable, self.best[address])
 
     def slots(self, model: Any, match: Match) -> list[_Slot] | None:
-        """Pair a compiled optimizer's variables with those of its like for the same weights; None if there is none."""
+        """Pair the optimizer's variables with a stored optimizer's of its kind for the same weights, or return None."""
         optimizer = getattr(model, "optimizer", None)
         if not (isinstance(model, kinds.Layer) and isinstance(optimizer, kinds.Optimizer)):
             return []
@@ -175,7 +180,7 @@ def _role(name: str) -> tuple[str, str]:
 
 
 def _is_finished(state: Mapping[str, Any]) -> bool:
-    """Format 1 shows only an end that a callback brought about."""
+    """Tell whether a checkpoint is that of a finished fit. Format 1 shows this only if a callback ended the fit."""
     position = state.get("position")
     return bool(position and state.get("finished", position["stopped"] and position["step"] is None))
 
@@ -190,7 +195,7 @@ def _averages(saved: Archive, optimized: Mapping[str, list[Address]]) -> dict[Ad
 
 
 def _best(saved: Archive) -> dict[Address, np.ndarray]:
-    """They come from `get_weights()`: the model's weights, in an order that format 1 leaves to be guessed."""
+    """Return EarlyStopping's best weights by address. Their order is that of `get_weights()`; format 1 lacks it."""
     states = [each.get("attributes", {}) for each in saved.state["callbacks"].values()]
     kept = [state["best_weights"] for state in states if "stopped_epoch" in state and state.get("best_weights")]
     if not kept:

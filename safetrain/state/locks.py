@@ -19,7 +19,11 @@ class DirectoryLock:
 
     @classmethod
     def acquire(cls, directory: Path, *, shared_here: bool) -> "DirectoryLock":
-        """With `shared_here`, other holders in this process that also passed it are no conflict."""
+        """Lock a directory, or raise CheckpointError if another run holds it.
+
+        Args:
+            shared_here: Whether to share the lock with other holders in this process that also pass this.
+        """
         path = directory.resolve() / "safetrain.lock"
         if (held := cls._held.get(path)) is None or not held._close.alive:
             held = cls._held[path] = cls(path, shared_here)

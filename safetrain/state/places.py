@@ -1,4 +1,4 @@
-"""Where each variable sits in its model, in words that a model built by another program shares.
+"""Names each variable by its place in its model: a path that is the same when another program builds that model.
 
 The order of `model.variables` won't do. It follows the order of assignment in `__init__`, and which weights were made
 frozen; and generated names such as "dense_7" count all that the process has built.
@@ -26,17 +26,17 @@ _MOST_LEVELS = 8
 
 
 @dataclass
-class Places:
+class VariablesByPlace:
     """A model's variables, each under its place, such as "encoder/Dense 2/kernel"."""
 
     weights: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
     """Seeds and a stateful RNN's state, which Keras doesn't count as weights."""
     inner: dict[str, Any] = field(default_factory=dict)
-    """The layers and modules that it holds, however deep."""
+    """The layers and modules inside the model, however deep."""
 
     @classmethod
-    def of(cls, model: Any) -> "Places":
+    def of(cls, model: Any) -> "VariablesByPlace":
         seen = {id(model)}
         places = _walk(model, seen)
         if kinds.is_module(model):  # it also looks inside composite tensors and the like
@@ -44,7 +44,7 @@ class Places:
                 places.weights |= {f"other {n}": each for n, each in enumerate(distinct(model.variables, seen), 1)}
         return places
 
-    def add(self, label: str, owner: Any, places: "Places") -> None:
+    def add(self, label: str, owner: Any, places: "VariablesByPlace") -> None:
         self.inner[label] = owner
         for own, theirs in zip(vars(self).values(), vars(places).values(), strict=True):
             own.update({f"{label}/{place}": item for place, item in theirs.items()})
@@ -58,17 +58,17 @@ def given_name(item: Any) -> str | None:
 
 
 def by_name(place: str) -> str:
-    """Spell a place with the given names of a Functional's layers, in place of their numbers."""
+    """Return a place in which a Functional's named layers go by their names, and not by their numbers."""
     return re.sub(r"\w+ \d+ ('[^/]*')", r"\1", place)
 
 
 def by_order(place: str) -> str:
-    """Spell a place without those names."""
+    """Return a place in which a Functional's layers go by their numbers alone."""
     return re.sub(r" '[^/]*'", "", place)
 
 
-def _walk(owner: Any, seen: set[int]) -> Places:
-    places, counts = Places(), collections.Counter[str]()
+def _walk(owner: Any, seen: set[int]) -> VariablesByPlace:
+    places, counts = VariablesByPlace(), collections.Counter[str]()
 
     def numbered(key: str) -> int:
         counts[key] += 1
@@ -94,7 +94,7 @@ def _walk(owner: Any, seen: set[int]) -> Places:
 
 
 def _held_by(owner: Any) -> list[tuple[str | None, Any, bool]]:
-    """Return what an owner holds itself: the label of each if it has one, the thing, and whether it is a weight."""
+    """Return the variables and layers that an owner holds directly, each as (label or None, item, is a weight)."""
     edition = editions.of(owner)
     attributes = sorted(each for each in edition.own_attributes(owner).items() if type(each[1]) not in _PLAIN)
     found = [(name, key, item) for name, value in attributes for key, item in _leaves(value, _MOST_LEVELS)]

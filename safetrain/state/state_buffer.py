@@ -15,7 +15,7 @@ _Base: Any = object
 
 
 class _Buffer(_Base):
-    """What a StateBuffer is, on top of the layers of either edition of Keras."""
+    """The implementation of StateBuffer, as a mixin for the Layer class of either edition of Keras."""
 
     def __init__(self, shape: int | Sequence[int], *, length: int, dtype: Any = "float32", **kwargs: Any) -> None:
         super().__init__(dtype=tf.as_dtype(dtype).name, **{**kwargs, "autocast": False})
@@ -92,6 +92,7 @@ class StateBuffer(_Buffer, keras.Layer):
 
 
 def _made_for(edition: editions.Edition) -> Any:
+    """Return the StateBuffer class of an edition of Keras."""
     kind = edition.derive(_Buffer, "layers.Layer", "StateBuffer")
     edition.keras.saving.get_custom_objects()["StateBuffer"] = kind
     return kind

@@ -21,7 +21,7 @@ _NAME = re.compile(r"safetrain-(?P<series>loop|fit(?P<fit>\d+))-(?P<number>\d{8,
 
 
 def writable_directory(name: str, directory: Any) -> Path:
-    """Create a directory if need be, and show that a file can be made in it."""
+    """Create a directory if need be, and check that a file can be made in it."""
     if not isinstance(directory, (str, os.PathLike)):
         raise TypeError(f"`{name}` must be a path, but is {directory!r}.")
     if "://" in os.fspath(directory):
@@ -42,7 +42,7 @@ def writable_directory(name: str, directory: Any) -> Path:
 
 
 class Store:
-    """One series of checkpoint files. It touches only `safetrain-<series>-<number>.npz`, and their unfinished forms."""
+    """One series of checkpoint files. It touches only `safetrain-<series>-<number>.npz`, and its temporary file."""
 
     def __init__(self, directory: Path, series: str) -> None:
         self.directory, self._series, self._prefix = directory, series, f"safetrain-{series}-"
@@ -53,7 +53,7 @@ class Store:
         return _newest_sound(self._paths(), self._damaged, "Remove it to start afresh." if needed else None)
 
     def write(self, state: Mapping[str, Any], variables: Variables, *, alone: bool = False) -> Path:
-        """Add a checkpoint, and only then remove old ones: all of them, if it is to stand `alone`."""
+        """Add a checkpoint, and only then remove the older ones but the last. With `alone`, remove that one too."""
         earlier = self._paths()
         whole = [old for old in earlier if old not in self._damaged]
         path = self.directory / f"{self._prefix}{_number(earlier[-1]) + 1 if earlier else 1:08}.npz"
@@ -112,14 +112,18 @@ def files_at(path: Any) -> dict[str, list[Path]]:
 
 
 def newest_sound(paths: Sequence[Path]) -> Archive:
-    """Return the last of these files that is sound, with a warning if it isn't the last of all."""
+    """Return the last sound checkpoint among `paths`, with a warning if a later one is damaged."""
     found = _newest_sound(paths, set(), "Pass a sound one, which `safetrain inspect` shows.")
     assert found is not None
     return found
 
 
 def _newest_sound(paths: Sequence[Path], damaged: set[Path], fix: str | None) -> Archive | None:
-    """Add those passed over to `damaged`. Without a `fix` to offer, damage is neither a warning nor an error."""
+    """Return the last sound checkpoint among `paths`, and add the later, damaged ones to `damaged`.
+
+    Args:
+        fix: The advice in the error if all are damaged. With None, damage brings neither a warning nor an error.
+    """
     faults = []
     for path in reversed(paths):
         try:
@@ -141,7 +145,7 @@ def _number(path: Path) -> int:
 
 
 def _remove(path: Path) -> None:
-    """On Colab's Drive, empty the file first: a removed one goes to the trash, and still counts there."""
+    """Remove a file if possible. On Colab's Drive it is emptied first, since the trash counts against the quota."""
     with contextlib.suppress(OSError):  # on Windows a scanner may hold it, and the next save tries again
         if {"MyDrive", "My Drive", "Shareddrives"} & set(path.resolve().parts):
             os.truncate(path, 0)

@@ -71,7 +71,7 @@ class Encoder:
         return items if isinstance(value, list) else {"$": "set" if isinstance(value, set) else "tuple", "items": items}
 
     def _items(self, items: Any, levels: int) -> Any:
-        """Long lists of numbers, such as History's and a generator's state, take no Python call for each."""
+        """Encode a container's items. Lists of numbers, such as History's, are encoded without a call for each."""
         kinds = set(map(type, items))
         if kinds <= _PLAIN:
             return list(items)
@@ -127,11 +127,11 @@ def _inline(array: np.ndarray) -> dict[str, Any]:
 
 
 def _from_inline(value: dict[str, Any]) -> np.ndarray:
-    """The array is as large as its bytes, whatever its shape claims."""
+    """Decode an array that is stored in the JSON. It allocates only its bytes, whatever shape the file states."""
     return np.frombuffer(bytearray(base64.b64decode(value["base64"])), str(value["dtype"])).reshape(value["shape"])
 
 
 def _is_tensor(value: Any) -> bool:
-    """Tell a tensor or a variable without importing TensorFlow."""
+    """Tell whether a value is a tensor or a variable, without importing TensorFlow."""
     packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     return not packages.isdisjoint(("tensorflow", "keras")) and hasattr(value, "numpy")

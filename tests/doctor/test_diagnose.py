@@ -13,13 +13,13 @@ import tensorflow as tf
 import safetrain
 from safetrain._private import hooks
 from safetrain.doctor.diagnose import diagnose
-from safetrain.leaks.calls import Calls
+from safetrain.leaks.calls import CallLog
 from safetrain.testing import assert_no_leak
 from tests.doctor import programs
 
 
 def hooked_functions():
-    observer = hooks.Hooks(Calls())
+    observer = hooks.Hooks(CallLog())
     observer.remove()
     return [vars(owner)[name] for owner, name, _ in observer._targets()]
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from safetrain.doctor.diagnosis import Diagnosis, Finding
 from safetrain.doctor.page import render
-from safetrain.doctor.report import Report
+from safetrain.doctor.report import DoctorReport
 
 STORED = Path(__file__).with_name("report-v1.json").read_text()
-REPORT = Report.from_json(STORED)
+REPORT = DoctorReport.from_json(STORED)
 
 
 def markup(page):
@@ -33,7 +33,7 @@ def test_a_version_1_report_is_read_and_written_unchanged():
 
 def test_a_report_of_another_version_is_refused():
     with pytest.raises(ValueError, match="version 2"):
-        Report.from_json(json.dumps(json.loads(STORED) | {"version": 2}))
+        DoctorReport.from_json(json.dumps(json.loads(STORED) | {"version": 2}))
 
 
 def test_the_page_has_the_verdict_the_time_left_and_the_charts_and_fetches_nothing():
@@ -60,6 +60,6 @@ def test_names_from_the_program_stay_text(name):
 @pytest.mark.parametrize("seconds", [[], [0.0], [0.0, 0.0], [0.0, 0.01]])
 def test_a_script_that_ended_at_once_still_gets_a_page(seconds):
     level = [20.0] * len(seconds)
-    report = Report("a.py", Diagnosis(None), "finished", seconds=seconds, memory_mib=level, heap_mib=level)
+    report = DoctorReport("a.py", Diagnosis(None), "finished", seconds=seconds, memory_mib=level, heap_mib=level)
     assert "Can't tell." in markup(render(report))[1]
     assert "Can't tell." in report.to_text()

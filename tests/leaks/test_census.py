@@ -21,7 +21,7 @@ def test_a_programs_own_locals_dict_keeps_its_items():
 
 def test_a_census_that_interrupts_the_line_tracer_unbinds_no_variable():
     class Interrupted(LineTracer):
-        def _book(self):  # the doctor's signal handler can run anywhere, also here
+        def _attribute_change(self):  # the doctor's signal handler can run anywhere, also here
             census()
 
     def step(rate):

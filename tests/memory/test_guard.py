@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetrain import MemoryLimitError
 from safetrain.errors import SafeTrainWarning
 from safetrain.memory import MemoryGuard, memory_usage, parse_size, trim
-from safetrain.memory.growth import Approach
+from safetrain.memory.growth import LimitForecast
 from safetrain.memory.guard import check_with_cause
 from tests.memory.processes import MIB
 
@@ -223,10 +223,10 @@ def test_other_growth_forecasts_nothing(simulation, sizes):
 
 @given(start=st.integers(0, 400), step=st.integers(1, 190), rests=st.integers(0, 3))
 def test_any_even_leak_is_caught_before_a_kill_limit(start, step, rests):
-    approach = Approach(leaps=2)
+    forecast = LimitForecast(jumps=2)
     for used in np.repeat(range(start, 1000, step), rests + 1) * MIB:
-        approach.add(used, left=1000 * MIB - used, zone=200 * MIB)
-        if approach.about_to_hit(used, left=1000 * MIB - used):
+        forecast.add(used, left=1000 * MIB - used, margin=200 * MIB)
+        if forecast.about_to_hit(used, left=1000 * MIB - used):
             assert used > 600 * MIB
             return
     pytest.fail("the leak reached the limit")

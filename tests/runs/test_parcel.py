@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safetrain.runs import parcel
-from safetrain.runs.parcel import Parcel, pack, unpack
+from safetrain.runs.parcel import Payload, pack, unpack
 from tests.memory.processes import MIB
 
 SLICES = st.tuples(st.slices(40), st.slices(50), st.slices(60))
@@ -25,7 +25,7 @@ def send(value):
     pack(value)[0].write(stream)
     size = stream.tell()
     stream.seek(0)
-    return unpack(Parcel.read(stream))[0], size
+    return unpack(Payload.read(stream))[0], size
 
 
 @pytest.fixture(scope="module")
@@ -82,15 +82,15 @@ def test_a_large_array_is_copied_once(tmp_path, view):
             pack([array])[0].write(wire)
             wire.seek(0)
             assert tracemalloc.get_traced_memory()[1] < 5 * MIB
-            unpack(Parcel.read(wire))
+            unpack(Payload.read(wire))
         assert array.nbytes < tracemalloc.get_traced_memory()[1] < array.nbytes + MIB
     finally:
         tracemalloc.stop()
 
 
 @pytest.mark.parametrize("length", [0, 20, -1])
-def test_a_parcel_that_is_cut_short_is_an_error(length):
+def test_a_payload_that_is_cut_short_is_an_error(length):
     stream = io.BytesIO()
     pack(np.ones(MIB))[0].write(stream)
     with pytest.raises(EOFError):
-        Parcel.read(io.BytesIO(stream.getvalue()[:length]))
+        Payload.read(io.BytesIO(stream.getvalue()[:length]))

@@ -1,1 +1,1 @@
-"""Cheaper forms of Keras's own arithmetic, which stand in for it while a step is traced."""
+"""Cheaper equivalents of some of Keras's functions, which replace them while a step is traced."""

@@ -1,4 +1,4 @@
-"""Adam's update as one fused kernel. Keras spells it as twenty ops a variable, each a pass over a whole embedding."""
+"""Adam's update as one fused kernel. Keras uses twenty ops a variable, each a pass over a whole embedding."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def _apply(site: Site, _: Any, optimizer: Any, gradient: Any, variable: Any, lea
         tf.compat.v1.get_default_graph().watch_variable(each)
     beta_1, beta_2 = optimizer.beta_1, optimizer.beta_2
     if isinstance(gradient, tf.IndexedSlices):
-        # Keras squares the rows before it adds up those of one index. They go in ahead of the decay, so are scaled up.
+        # Keras squares the rows before it sums those of one index. The kernel then decays them, so they are scaled up.
         rows, indices = gradient.values, gradient.indices
         first.scatter_add(tf.IndexedSlices(rows * ((1 - beta_1) / beta_1), indices))
         second.scatter_add(tf.IndexedSlices(tf.square(rows) * ((1 - beta_2) / beta_2), indices))
@@ -52,7 +52,7 @@ def _apply(site: Site, _: Any, optimizer: Any, gradient: Any, variable: Any, lea
 
 
 def _suits_float32(beta: Any) -> bool:
-    """The kernel takes 1 - beta in float32, and Keras in float64."""
+    """Tell whether `1 - beta` is about the same in float32, as the kernel has it, as in Keras's float64."""
     return isinstance(beta, float) and 0 < beta < 1 and abs((1 - float(np.float32(beta))) / (1 - beta) - 1) < 2e-5
 
 

@@ -1,4 +1,4 @@
-"""Attention with one island between its two products.
+"""Attention with one XLA cluster between its two matrix products.
 
 On the graph, scaling, masking, the softmax and their gradients each pass over a score for every pair of positions.
 """
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from safetrain._private import layers
 from safetrain.tracing.rewrites import xla_clusters
-from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, is_large, is_plain, pull_back
+from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, is_large, is_plain, vjp
 
 _NAME = "attention"
 
@@ -38,7 +38,7 @@ def _apply(
         and (mask is None or (isinstance(mask, tf.Tensor) and mask.dtype == tf.bool))
         and site.can_compile(query, key, value, mask)
         and query.shape[::2] == key.shape[::2] == value.shape[::2]  # rows and heads
-        and (mask is None or _spreads_over(mask.shape, [*query.shape[::2], query.shape[1], key.shape[1]]))
+        and (mask is None or _broadcasts_to(mask.shape, [*query.shape[::2], query.shape[1], key.shape[1]]))
         and bias is None
         and attn_logits_soft_cap is None
         and not flash_attention
@@ -54,7 +54,7 @@ def _apply(
     return _swapped(site.with_gradient(_NAME, forward, backward, [scores, mask])[0] @ _swapped(value))
 
 
-def _spreads_over(shape: tf.TensorShape, scores: list[int]) -> bool:
+def _broadcasts_to(shape: tf.TensorShape, scores: list[int]) -> bool:
     """Tell whether a mask broadcasts to the scores' shape, and no further."""
     return len(shape) <= 4 and all(size in (1, full) for size, full in zip(shape[::-1], scores[::-1], strict=False))
 
@@ -65,8 +65,8 @@ def _swapped(x: tf.Tensor) -> tf.Tensor:
 
 
 def _forward(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tuple[Tensors, Tensors]:
-    shares = xla_clusters.call(_shares, settings, [scores, mask])
-    return [shares], [shares]
+    probabilities = xla_clusters.call(_probabilities, settings, [scores, mask])
+    return [probabilities], [probabilities]
 
 
 def _backward(settings: Settings, inputs: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
@@ -78,14 +78,14 @@ def _masked(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf
     return masking(scores * scale, mask, is_causal)
 
 
-def _shares(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+def _probabilities(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     return tf.nn.softmax(_masked(settings, scores, mask))
 
 
-def _gradient(settings: Settings, shares: tf.Tensor, upstream: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    before_softmax = shares * (upstream - tf.reduce_sum(upstream * shares, -1, keepdims=True))
+def _gradient(settings: Settings, probabilities: tf.Tensor, upstream: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    before_softmax = probabilities * (upstream - tf.reduce_sum(upstream * probabilities, -1, keepdims=True))
     # The gradient of scaling and masking is the same at any scores, so those needn't be kept.
-    return pull_back((_masked, settings), before_softmax, tf.zeros_like(shares), mask)[0]
+    return vjp((_masked, settings), before_softmax, tf.zeros_like(probabilities), mask)[0]
 
 
 REWRITE = Rewrite(_NAME, lambda: layers.in_the_back_end("dot_product_attention"), _apply)

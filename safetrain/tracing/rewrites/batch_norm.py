@@ -1,4 +1,4 @@
-"""BatchNormalization as one fused kernel. Keras spells it as a dozen ops, and keeps most results for the gradient."""
+"""BatchNormalization as one fused kernel. Keras uses a dozen ops, and keeps most results for the gradient."""
 
 import functools
 from typing import Any
@@ -49,7 +49,10 @@ def _forward(epsilon: float, x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) 
 
 
 def _backward(epsilon: float, inputs: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
-    """TensorFlow has this gradient, but differentiates it once more in another way than it does Keras's ops."""
+    """Return the fused kernel's gradients.
+
+    TensorFlow's registered gradient isn't used, as its second derivative differs from that of Keras's ops.
+    """
     reserved = {f"reserve_space_{number}": tensor for number, tensor in enumerate(saved, 1)}
     x, scale, _ = inputs
     return tf.raw_ops.FusedBatchNormGradV3(y_backprop=upstream[0], x=x, scale=scale, epsilon=epsilon, **reserved)[:3]

@@ -10,23 +10,25 @@ Activation = Callable[[tf.Tensor], tf.Tensor]
 
 @dataclass(frozen=True)
 class Simple:
-    """The cell of a SimpleRNN. Its `sums` are all that a gradient needs of a step, beside the states before it."""
+    """The cell of a SimpleRNN. A step's gradient needs only its `sums` (pre-activations) and previous states."""
 
     activation: Activation
     gate: Activation
 
     def sums(self, given: tf.Tensor, recurrent: tf.Tensor) -> tf.Tensor:
-        """Join the input's product and the state's."""
+        """Return the pre-activations, from the input's product with its kernel (`given`) and the state's."""
         return given + recurrent
 
     def to_given(self, gradient: tf.Tensor) -> tf.Tensor:
-        """From the gradient of the sums to that of the input's product."""
+        """Return the gradient of the input's product, given that of the sums."""
         return gradient
 
     def to_recurrent(self, gradient: tf.Tensor) -> tf.Tensor:
+        """Return the gradient of the state's product, given that of the sums."""
         return gradient
 
     def advance(self, sums: tf.Tensor, states: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Return the next states."""
         return [self.activation(sums)]
 
 
@@ -35,9 +37,9 @@ class Lstm(Simple):
     """The cell of an LSTM."""
 
     def advance(self, sums: tf.Tensor, states: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        enter, keep, fresh, leave = tf.split(sums, 4, -1)
-        carry = self.gate(keep) * states[1] + self.gate(enter) * self.activation(fresh)
-        return [self.gate(leave) * self.activation(carry), carry]
+        input_gate, forget_gate, candidate, output_gate = tf.split(sums, 4, -1)
+        carry = self.gate(forget_gate) * states[1] + self.gate(input_gate) * self.activation(candidate)
+        return [self.gate(output_gate) * self.activation(carry), carry]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A convolution's gradients as convolutions themselves, for a CPU on which TensorFlow doesn't use oneDNN.
 
-Its own gradient kernels unfold each image in memory and multiply it alone, and take two to four times as long as the
-convolution does.
+TensorFlow's gradient kernels unfold each image in memory and multiply it alone, and take two to four times as long as
+the convolution does.
 """
 
 import math
@@ -33,7 +33,7 @@ def _apply(
     use_cudnn_on_gpu: Any,
     data_format: Any,
 ) -> Any:
-    """Stand in for either gradient. Of `images` and `filters`, the one whose gradient is wanted comes as its shape."""
+    """Return the gradient for `images` or for `filters`. The one whose gradient is wanted is passed as its shape."""
     if onednn_is_on() or not (is_plain(upstream) and elements(upstream)):
         return NotImplemented
     is_for_images = is_plain(filters)

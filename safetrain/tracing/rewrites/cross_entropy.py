@@ -1,4 +1,4 @@
-"""Sparse cross-entropy over many classes as one island. TensorFlow's kernel isn't vectorised."""
+"""Sparse cross-entropy over many classes as one XLA cluster. TensorFlow's kernel isn't vectorised."""
 
 import functools
 from collections.abc import Callable
@@ -52,8 +52,8 @@ def _losses(_: None, labels: tf.Tensor, logits: tf.Tensor) -> Tensors:
 def _gradient(
     _: None, labels: tf.Tensor, logits: tf.Tensor, top: tf.Tensor, total: tf.Tensor, upstream: tf.Tensor
 ) -> tf.Tensor:
-    chances = tf.exp(logits - top[..., None]) / total[..., None]
-    return (chances - tf.one_hot(labels, logits.shape[-1])) * upstream[..., None]
+    probabilities = tf.exp(logits - top[..., None]) / total[..., None]
+    return (probabilities - tf.one_hot(labels, logits.shape[-1])) * upstream[..., None]
 
 
 REWRITE = Rewrite(_NAME, lambda: layers.in_the_back_end("sparse_categorical_crossentropy"), _apply, suits_xla=True)

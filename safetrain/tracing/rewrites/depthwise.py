@@ -1,7 +1,7 @@
 """The gradient of a depthwise filter from TensorFlow's own kernel, for the shapes at which oneDNN's is slow.
 
 oneDNN has a fast path only for filters up to three wide that fit in their image. Elsewhere it takes two to nine times
-as long. It leaves alone an op whose padding is spelled out, so that is all this changes.
+as long. TensorFlow keeps an op with explicit padding away from oneDNN, so this rewrite only makes the padding explicit.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Dropout whose mask comes from one island. TensorFlow draws a float for each element, with no vector code."""
+"""Dropout whose mask comes from one XLA cluster. TensorFlow draws a float for each element, with no vector code."""
 
 import math
 import sys
@@ -38,7 +38,7 @@ def _is_the_shape_of(shape: tf.Tensor, x: tf.Tensor) -> bool:
 
 
 def _kept(groups: int, key: tf.Tensor, counter: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
-    """Return a byte for each element, four to an int32. With four outputs, XLA would work out each group four times."""
+    """Return the keep mask, with four elements packed in each int32. XLA would compute four outputs one by one."""
     words = philox.words(tf.range(groups), key, counter)
     flags = [tf.cast((tf.cast(word, tf.int32) & (_ONE - 1)) >= least, tf.int32) for word in words]
     return sum(flag * 256**place for place, flag in enumerate(flags))

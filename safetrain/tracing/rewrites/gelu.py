@@ -1,4 +1,4 @@
-"""GELU as one island. On the graph it and its gradient are some twenty passes over a transformer's widest tensor."""
+"""GELU as one XLA cluster. On the graph, GELU and its gradient make twenty passes over the widest tensor."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""LayerNormalization as one island, which keeps only its input for the gradient."""
+"""LayerNormalization as one XLA cluster, which keeps only its input for the gradient."""
 
 from typing import Any
 

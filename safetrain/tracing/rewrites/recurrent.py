@@ -1,7 +1,7 @@
 """LSTM, GRU and SimpleRNN with their large products outside the loop over time.
 
-Keras's loop has six products a turn, counting its gradient's. Four of them, the input's and both kernels' gradients,
-need no earlier turn, so each becomes one large product.
+Keras's loop has six matrix products a time step, counting its gradient's. Four of them, the input's and both kernels'
+gradients, need no earlier time step, so each becomes one large product.
 """
 
 import math
@@ -22,14 +22,14 @@ _LAYERS = (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN)
 _ACTIVATIONS = (activations.tanh, activations.sigmoid, activations.relu, activations.linear)
 _GUESSED_SIZE = 64
 _WIDE_BATCH = 128
-# In multiplications a turn. Beyond this the graph's faster product outweighs its cost for each op.
+# In multiplications a time step. Beyond this the graph's faster product outweighs its cost for each op.
 _MOST_TO_COMPILE = 1 << 24
 
 
 def _apply(site: Site, _: Any, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
     cell = layer.cell
     first = [tf.convert_to_tensor(each) if layer.stateful else each for each in tf.nest.flatten(initial_state)]
-    if not _suits(layer, sequences, first, mask) or tf.is_tensor(training):
+    if not _is_supported(layer, sequences, first, mask) or tf.is_tensor(training):
         return NotImplemented
     rows, is_taped = sequences.shape[0], graphs.is_taping()
     compiles = site.can_compile(sequences) and rows * math.prod(cell.recurrent_kernel.shape) <= _MOST_TO_COMPILE
@@ -52,11 +52,11 @@ def _apply(site: Site, _: Any, layer: Any, sequences: Any, initial_state: Any, m
     states = results[: len(first)]
     outputs = results[-1] if layer.return_sequences else states[0][None]
     if keep is not None:
-        outputs = tf.where(_shown(layer, keep), outputs, 0.0)
+        outputs = tf.where(_output_mask(layer, keep), outputs, 0.0)
     return outputs[-1], tf.transpose(outputs, [1, 0, 2]), states
 
 
-def _suits(layer: Any, sequences: Any, first: Tensors, mask: Any) -> bool:
+def _is_supported(layer: Any, sequences: Any, first: Tensors, mask: Any) -> bool:
     cell = layer.cell
     return bool(
         is_stock(layer, _LAYERS, "call")
@@ -82,15 +82,15 @@ def _stacked(masks: Any) -> tf.Tensor:
     return tf.stack(tf.nest.flatten(masks))
 
 
-def _shown(layer: Any, keep: tf.Tensor) -> tf.Tensor:
-    """Tell where a masked layer's output is its state. Before a row's first real step, it is zero."""
+def _output_mask(layer: Any, keep: tf.Tensor) -> tf.Tensor:
+    """Return where a masked layer outputs its state. Elsewhere, as before a row's first real step, it outputs zero."""
     if layer.zero_output_for_mask:
         return keep if layer.return_sequences else keep[-1:]
     return tf.cumsum(tf.cast(keep, tf.int32)) > 0 if layer.return_sequences else tf.reduce_any(keep, 0, keepdims=True)
 
 
 def _weights(cell: Any) -> Tensors:
-    """Return the input's kernel and bias, and then the state's. Only a GRU has that last."""
+    """Return the kernel, the bias, the recurrent kernel and the recurrent bias, which only a GRU has."""
     bias = tf.convert_to_tensor(cell.bias) if cell.use_bias else None
     bias, recurrent_bias = tf.unstack(bias) if bias is not None and bias.shape.rank == 2 else (bias, None)
     return tf.convert_to_tensor(cell.kernel), bias, tf.convert_to_tensor(cell.recurrent_kernel), recurrent_bias
@@ -100,9 +100,9 @@ def _kind(cell: Any) -> cells.Simple:
     return _CELLS[type(cell)](cell.activation, getattr(cell, "recurrent_activation", activations.linear))
 
 
-def _results(layer: Any, last: Tensors, befores: Tensors) -> Tensors:
-    """Return the last states; and then, if they are wanted, the outputs of all steps."""
-    return [*last, *([tf.concat([befores[0][1:], last[0][None]], 0)] if layer.return_sequences else [])]
+def _results(layer: Any, last: Tensors, previous: Tensors) -> Tensors:
+    """Return the last states, followed by the outputs of all steps if the layer returns sequences."""
+    return [*last, *([tf.concat([previous[0][1:], last[0][None]], 0)] if layer.return_sequences else [])]
 
 
 def _on_the_graph(loop: Callable[..., Any], cell: cells.Simple, tensors: Tensors) -> Any:
@@ -110,6 +110,7 @@ def _on_the_graph(loop: Callable[..., Any], cell: cells.Simple, tensors: Tensors
 
 
 def _hoisted(site: Site, layer: Any, by_row: Tensors, first: Tensors, run: Callable[..., Any]) -> Tensors:
+    """Run a layer with the input's product and the kernels' gradients hoisted out of the loop over time."""
     kind, count = _kind(layer.cell), len(first)
 
     def forward(*inputs: Any) -> tuple[Tensors, Tensors]:
@@ -117,12 +118,12 @@ def _hoisted(site: Site, layer: Any, by_row: Tensors, first: Tensors, run: Calla
         return _results(layer, last, saved[1:]), saved
 
     def backward(inputs: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
-        (_, kernel, bias, keep, drop, *_), (sums, *befores) = inputs, saved
+        (_, kernel, bias, keep, drop, *_), (sums, *previous) = inputs, saved
         d_outputs = upstream[-1] if layer.return_sequences else None
-        tensors = [sums, kernel, keep, drop, d_outputs, *befores, *upstream[:count]]
+        tensors = [sums, kernel, keep, drop, d_outputs, *previous, *upstream[:count]]
         d_first, (d_sums,) = run(time_loops.backward, kind, tensors)
         d_recurrent = kind.to_recurrent(d_sums)
-        d_kernel = time_loops.kernel_gradient(befores[0], drop, d_recurrent)
+        d_kernel = time_loops.kernel_gradient(previous[0], drop, d_recurrent)
         d_bias = None if bias is None else tf.raw_ops.BiasAddGrad(out_backprop=d_recurrent)
         return [kind.to_given(d_sums), d_kernel, d_bias, None, None, *d_first]
 
@@ -132,18 +133,19 @@ def _hoisted(site: Site, layer: Any, by_row: Tensors, first: Tensors, run: Calla
 
 
 def _within_the_loop(site: Site, layer: Any, by_row: Tensors, first: Tensors, *, is_taped: bool) -> Tensors:
+    """Run a layer with all its products inside a compiled loop over time, which keeps only the states."""
     kind, count, rows = _kind(layer.cell), len(first), first[0].shape[0]
     kept = count if is_taped else int(layer.return_sequences)
     # A compiled loop keeps to one core, so the halves of a wide batch run side by side.
     sizes = [rows // 2, rows - rows // 2] if rows >= _WIDE_BATCH else [rows]
 
     def forward(*inputs: Any) -> tuple[Tensors, Tensors]:
-        last, befores = xla_clusters.call(wide_loops.forward, (kind, kept), inputs)
-        return _results(layer, last, befores), befores
+        last, previous = xla_clusters.call(wide_loops.forward, (kind, kept), inputs)
+        return _results(layer, last, previous), previous
 
-    def backward(inputs: Tensors, befores: Tensors, upstream: Tensors) -> Tensors:
+    def backward(inputs: Tensors, previous: Tensors, upstream: Tensors) -> Tensors:
         d_outputs = upstream[-1] if layer.return_sequences else None
-        tensors = [*inputs[:4], d_outputs, *inputs[4:-count], *befores, *upstream[:count]]
+        tensors = [*inputs[:4], d_outputs, *inputs[4:-count], *previous, *upstream[:count]]
         d_x, d_weights, d_first = xla_clusters.call(wide_loops.backward, kind, tensors)
         return [d_x, None, None, None, *d_weights, *d_first]
 

@@ -1,4 +1,4 @@
-"""What a rewrite is, and what it may ask of the trace that it works in."""
+"""The `Rewrite` type, the context in which a rewrite runs, and the conditions that rewrites share."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,33 +19,34 @@ Tensors = Sequence[Any]
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A stand-in for a function of Keras's, or of TensorFlow's."""
+    """A replacement for a function of Keras's, or of TensorFlow's."""
 
     name: str
-    """Plans show it and checkpoints pin it, so a form that rounds otherwise needs a new name."""
+    """The name that plans show and checkpoints pin. A version that rounds differently needs a new one."""
     places: Callable[[], Iterable[Place]]
     apply: Callable[..., Any]
-    """Takes a `Site`, Keras's function and its arguments. Returns the result, or NotImplemented to stand aside."""
+    """Takes a `Site`, Keras's function and its arguments. Returns the result, or NotImplemented to decline."""
     suits_xla: bool = False
     """Whether its ops may be part of a step that is compiled whole. The others keep their step on the graph."""
 
 
 class Site:
-    """One trace in the making, as the rewrites see it.
+    """The context of the rewrites in one trace: which may act, which have, and helpers to give them a gradient.
 
     Args:
-        compiles: Whether they may use `xla_clusters`.
+        compiles: Whether the rewrites may use `xla_clusters`.
     """
 
     def __init__(self, graph: tf.Graph, names: Sequence[str], *, compiles: bool) -> None:
         self._graph, self.names, self._compiles = graph, names, compiles
         self.used: set[str] = set()
         self.spoiled: set[str] = set()
-        """The rewrites of which more was asked than a first gradient. The trace is wrong, and must be made anew."""
+        """The rewrites that were asked for more than a first gradient. If any, the trace must be made again."""
         self.needs_graph = False
         self._searched: dict[tf.Graph, int] = {}
 
     def is_here(self) -> bool:
+        """Tell whether ops are now being added to this trace, and not to another function's graph."""
         return graphs.is_building(self._graph)
 
     def stays_on_graph(self) -> bool:
@@ -58,6 +59,7 @@ class Site:
         return self.needs_graph
 
     def can_compile(self, *tensors: Any) -> bool:
+        """Tell whether an XLA cluster may take these tensors, which needs their shapes to be static."""
         return self._compiles and all(each is None or each.shape.is_fully_defined() for each in tensors)
 
     def with_gradient(
@@ -91,25 +93,25 @@ class Site:
                 ]
                 found = backward(cut, saved, [tf.stop_gradient(each) for each in shaped])
                 wanted = [d for d, each in zip(found, inputs, strict=True) if each is not None]
-                return self._watched(name, wanted, [*tensors, *dense])
+                return self._first_order_only(name, wanted, [*tensors, *dense])
 
             return list(outputs), gradient
 
         return tf.custom_gradient(run)(*given)
 
     def fused(self, name: str, function: Callable[..., tf.Tensor], settings: Hashable, inputs: Tensors) -> tf.Tensor:
-        """Return `function(settings, *inputs)` from an island. A second one gives its gradient from the same inputs."""
+        """Return `function(settings, *inputs)` from an XLA cluster. A second cluster computes its gradient."""
 
         def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
             return [xla_clusters.call(function, settings, tensors)], []
 
         def backward(tensors: Tensors, _: Tensors, upstream: Tensors) -> Tensors:
-            return xla_clusters.call(pull_back, (function, settings), [*upstream, *tensors])
+            return xla_clusters.call(vjp, (function, settings), [*upstream, *tensors])
 
         return self.with_gradient(name, forward, backward, inputs)[0]
 
-    def _watched(self, name: str, gradients: Tensors, sources: Tensors) -> list[Any]:
-        """Return the gradients in a form that notices when it is itself differentiated, as in a gradient penalty."""
+    def _first_order_only(self, name: str, gradients: Tensors, sources: Tensors) -> list[Any]:
+        """Wrap gradients so that differentiating them, as a gradient penalty does, marks the rewrite as spoiled."""
         present = [each for each in gradients if each is not None]
 
         def run(*tensors: tf.Tensor) -> Any:
@@ -119,13 +121,16 @@ class Site:
         return [None if each is None else next(passed) for each in gradients]
 
     def _spoil(self, name: str, tensors: Tensors) -> list[Any]:
-        """Let the trace come to its end, since an error would leave the variables that it has made without values."""
+        """Mark a rewrite as spoiled, and return zeros as its gradients.
+
+        The trace must come to its end, since an error would leave the variables that it has made without values.
+        """
         self.spoiled.add(name)
         return [tf.zeros_like(each) if each.dtype.is_floating else None for each in tensors]
 
 
-def pull_back(what: tuple[Callable[..., tf.Tensor], Hashable], upstream: tf.Tensor, *inputs: Any) -> list[Any]:
-    """Return the gradient of a function with its settings, for each input that is a float."""
+def vjp(what: tuple[Callable[..., tf.Tensor], Hashable], upstream: tf.Tensor, *inputs: Any) -> list[Any]:
+    """Return the vector-Jacobian product of a function with its settings, for each float input; None for the others."""
     function, settings = what
     floats = [each for each in inputs if each is not None and each.dtype.is_floating]
     output = function(settings, *inputs)
@@ -144,7 +149,7 @@ def is_stock(part: Any, kinds: Sequence[type], *methods: str) -> bool:
 
 
 def is_large(count: int, times: float = 1) -> bool:
-    """Tell whether so many elements are worth a rewrite, for one that needs `times` the usual number."""
+    """Tell whether `count` reaches a rewrite's size threshold, which is `times` the base threshold."""
     return count >= times * _LARGE
 
 

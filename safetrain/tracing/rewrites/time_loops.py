@@ -1,6 +1,6 @@
-"""A recurrent layer's loop over time, and the loop back that gives its gradient. Time is the first axis.
+"""A recurrent layer's loop over time, and the backward loop that gives its gradient. Time is the first axis.
 
-Each turn has one product, with the recurrent kernel. `keep` is a mask over time and rows, and `drop` holds the
+Each step has one product, with the recurrent kernel. `keep` is a mask over time and rows, and `drop` holds the
 recurrent dropout masks, one a gate; each may be None.
 """
 
@@ -36,12 +36,12 @@ def forward(
 ) -> Any:
     """Return the last states; and for each step, its sums and the states before it."""
 
-    def turn(slices: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
+    def step(slices: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
         now, kept = slices
         sums = cell.sums(now, product(states[0], drop, kernel, bias))
         return where_kept(kept, cell.advance(sums, states), states), [sums, *states]
 
-    return scan(turn, [given, keep], first, 1 + len(first), backwards=False)
+    return scan(step, [given, keep], first, 1 + len(first), backwards=False)
 
 
 def backward(
@@ -53,36 +53,36 @@ def backward(
         d_outputs: The gradient of each step's output, or None.
         rest: The states before each step, and then the gradients of the last states.
     """
-    befores, d_last = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    turned = [tf.transpose(columns) for columns in tf.split(kernel, 1 if drop is None else drop.shape[0], 1)]
+    previous, d_last = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    transposed = [tf.transpose(columns) for columns in tf.split(kernel, 1 if drop is None else drop.shape[0], 1)]
 
-    def turn(slices: Tensors, d_states: Tensors) -> tuple[Tensors, Tensors]:
+    def step(slices: Tensors, d_states: Tensors) -> tuple[Tensors, Tensors]:
         *sources, kept, d_output = slices
         if d_output is not None:
             d_states = [d_states[0] + d_output, *d_states[1:]]
         after = cell.advance(sources[0], sources[1:])
         nothing = [tf.zeros_like(each) for each in d_states]
         d_sums, d_hidden, *d_others = tf.gradients(after, sources, where_kept(kept, d_states, nothing))
-        for gate, columns in enumerate(tf.split(cell.to_recurrent(d_sums), len(turned), -1)):
-            part = columns @ turned[gate] if drop is None else columns @ turned[gate] * drop[gate]
+        for gate, columns in enumerate(tf.split(cell.to_recurrent(d_sums), len(transposed), -1)):
+            part = columns @ transposed[gate] if drop is None else columns @ transposed[gate] * drop[gate]
             d_hidden = part if d_hidden is None else d_hidden + part
         return where_kept(kept, [d_hidden, *d_others], d_states), [d_sums]
 
-    return scan(turn, [sums, *befores, keep, d_outputs], d_last, 1, backwards=True)
+    return scan(step, [sums, *previous, keep, d_outputs], d_last, 1, backwards=True)
 
 
 def scan(
-    turn: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]],
+    step: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]],
     timed: Tensors,
     first: Tensors,
     count: int,
     *,
     backwards: bool,
 ) -> tuple[Tensors, Tensors]:
-    """Run `turn(slices, states)` for each time. Return its last states, and its `count` other results stacked.
+    """Run `step(slices, states)` for each time. Return its last states, and its `count` other results stacked.
 
     Args:
-        timed: The tensors of which each turn gets a slice. Any but the first may be None.
+        timed: The tensors of which each step gets a slice. Any but the first may be None.
     """
     steps = timed[0].shape[0] or tf.shape(timed[0])[0]
     shapes: list[tf.TensorShape] = []
@@ -94,10 +94,10 @@ def scan(
         time = time_of(tf.minimum(done, steps - 1))
         return [tf.gather(each, time) for each in timed if each is not None]
 
-    # Each turn fetches the next one's slices. XLA would fuse a turn's own into their readers, which halves their speed.
+    # Each step fetches the next one's slices. XLA would fuse a step's own into their readers, which halves their speed.
     def body(done: tf.Tensor, slices: Tensors, states: Tensors, stacks: Tensors) -> Any:
         remaining = iter(slices)
-        after, results = turn([None if each is None else next(remaining) for each in timed], states)
+        after, results = step([None if each is None else next(remaining) for each in timed], states)
         shapes[:] = [each.shape for each in results]
         written = [stack.write(time_of(done), each) for stack, each in zip(stacks, results, strict=True)]
         return done + 1, slices_for(done + 1), list(after), written

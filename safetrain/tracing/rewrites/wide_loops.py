@@ -1,7 +1,7 @@
-"""The loops of a recurrent layer on a wide batch, whose products are large enough within one turn; or for inference.
+"""A recurrent layer's loops with all products inside, for inference or for a batch that makes each product large.
 
-There the time goes into memory, so these keep only the states, and the loop back works out the rest again.
-`weights` are the input's kernel and bias, and then the state's.
+In those cases memory traffic takes the time, so the forward loop keeps only the states, and the backward loop
+recomputes the rest. `weights` are the kernel, the bias, the recurrent kernel and the recurrent bias.
 """
 
 from typing import Any
@@ -22,12 +22,12 @@ def forward(settings: tuple[Simple, int], x: tf.Tensor, keep: Any, drop_input: A
     """
     (cell, wanted), weights, first = settings, rest[:4], rest[4:]
 
-    def turn(slices: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
+    def step(slices: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
         now, kept = slices
         after = _step(cell, now, drop_input, drop, weights, states)
         return where_kept(kept, after, states), states[:wanted]
 
-    return scan(turn, [x, keep], first, wanted, backwards=False)
+    return scan(step, [x, keep], first, wanted, backwards=False)
 
 
 def backward(cell: Simple, x: tf.Tensor, keep: Any, drop_input: Any, drop: Any, d_outputs: Any, *rest: Any) -> Any:
@@ -37,9 +37,9 @@ def backward(cell: Simple, x: tf.Tensor, keep: Any, drop_input: Any, drop: Any, 
         rest: The weights, the states before each step, and the gradients of the last states.
     """
     count = (len(rest) - 4) // 2
-    weights, befores, d_last = rest[:4], rest[4:-count], rest[-count:]
+    weights, previous, d_last = rest[:4], rest[4:-count], rest[-count:]
 
-    def turn(slices: Tensors, carried: Tensors) -> tuple[Tensors, Tensors]:
+    def step(slices: Tensors, carried: Tensors) -> tuple[Tensors, Tensors]:
         d_states, totals = list(carried[:count]), carried[count:]
         now, *states, kept, d_output = slices
         if d_output is not None:
@@ -50,7 +50,7 @@ def backward(cell: Simple, x: tf.Tensor, keep: Any, drop_input: Any, drop: Any, 
         return [*found[:count], *map(tf.add, totals, found[count:])], [d_now]
 
     zeros = [tf.zeros_like(each) for each in weights if each is not None]
-    carried, (d_x,) = scan(turn, [x, *befores, keep, d_outputs], [*d_last, *zeros], 1, backwards=True)
+    carried, (d_x,) = scan(step, [x, *previous, keep, d_outputs], [*d_last, *zeros], 1, backwards=True)
     totals = iter(carried[count:])
     return d_x, [None if each is None else next(totals) for each in weights], carried[:count]
 

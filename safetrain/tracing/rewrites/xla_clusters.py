@@ -1,7 +1,7 @@
-"""Small XLA programs inside a step that runs on the graph.
+"""XLA clusters: small compiled programs inside a step that runs on the graph.
 
 On a CPU, XLA makes one pass over memory of many elementwise ops, but the graph has the faster products and
-convolutions. An island takes tensors only, so layers of one shape share it, in whichever model they are.
+convolutions. A cluster takes only tensors, so layers of one shape share it, even across models.
 """
 
 import functools
@@ -17,6 +17,7 @@ _clusters: dict[Hashable, Any] = {}
 
 
 def has_room() -> bool:
+    """Tell whether this process may compile more clusters."""
     return len(_clusters) < _MOST_CLUSTERS
 
 

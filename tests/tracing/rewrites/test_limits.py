@@ -137,7 +137,7 @@ def test_a_gradient_without_a_tape_is_keras_own():
     assert not compare(lambda x: tf.gradients(layer(x), x), [X], tolerance=0).rewrites
 
 
-def test_an_island_keeps_no_trace_alive():
+def test_an_xla_cluster_keeps_no_trace_alive():
     layer = built(layers.LayerNormalization())
     graph = weakref.ref(compare(with_gradients(layer), [X]).function.graph)
     gc.collect()

@@ -1,4 +1,4 @@
-"""Watches a program that has no rounds: decides when to look closely, and which stretch of its run to judge."""
+"""Monitors a whole script, which has no rounds: decides when to take a census, and which part of the run to judge."""
 
 import sys
 import time
@@ -10,9 +10,9 @@ from typing import NamedTuple
 from safetrain import packages
 from safetrain.doctor.diagnosis import Diagnosis, locate
 from safetrain.leaks.census import take_census
-from safetrain.leaks.holders import Held
-from safetrain.leaks.recorder import Recorder, is_importing
-from safetrain.leaks.sites import LineTracer, Site, here, user_frames
+from safetrain.leaks.holders import Holder
+from safetrain.leaks.recorder import MemoryRecorder, is_importing
+from safetrain.leaks.sites import LineTracer, SourceLine, current_line, user_frames
 from safetrain.leaks.verdict import Verdict, judge
 from safetrain.leaks.window import Window
 from safetrain.memory import memory_usage
@@ -26,28 +26,28 @@ _TOO_SHORT = Verdict(None, note="It saw too little training to judge: let the sc
 class _Stage(NamedTuple):
     """How far the program has come."""
 
-    imported: bool  # TensorFlow is
+    imported: bool  # whether TensorFlow has been imported
     training: bool
 
 
-class Examination:
-    """The examination of one running program. Call `look()` often, then `conclude()`.
+class ScriptMonitor:
+    """The monitor of one running program. Call `sample()` often, then `conclude()`.
 
     Each window is as long as all before it, so that a short script gets a verdict and a long one is seldom paused.
     """
 
     def __init__(self, seconds: float) -> None:
-        self.recorder = Recorder()
+        self.recorder = MemoryRecorder()
         self._seconds = seconds
         self._clock = 0.0  # leaves out our own pauses and the import of TensorFlow
-        self._last_look = time.monotonic()
+        self._last_sample = time.monotonic()
         self._stage = _Stage(imported=False, training=False)
         self._stage_start = 0.0
         self._used_at_stage_start = memory_usage()
         self._verdict = _TOO_SHORT
         self._tracer = LineTracer()
         self._trace_until = 0.0
-        self._lines: Counter[Site | None] = Counter()
+        self._lines: Counter[SourceLine | None] = Counter()
 
     @property
     def clock(self) -> float:
@@ -55,19 +55,19 @@ class Examination:
 
     @property
     def pause(self) -> float:
-        """The time until the next look: short when training has just begun, since it may soon be over."""
+        """The time until the next sample: short when training has just begun, since it may soon be over."""
         return max(0.01, min((self._clock - self._stage_start) / 20, 0.05), self._clock / 600)
 
-    def look(self, frame: FrameType | None) -> None:
+    def sample(self, frame: FrameType | None) -> None:
         """Take a sample. `frame` is where the program was paused for it, unless this is another thread."""
         if not any(map(is_importing, ("tensorflow", *packages.KERAS))):
-            self._clock += time.monotonic() - self._last_look
+            self._clock += time.monotonic() - self._last_sample
             self.recorder.sample(self._clock)
-            self._lines[here()] += 1
+            self._lines[current_line()] += 1
             if self._clock >= self._trace_until:
                 self._tracer.stop()
-            self._survey_if_due(frame)
-        self._last_look = time.monotonic()
+            self._end_window_if_due(frame)
+        self._last_sample = time.monotonic()
 
     def diagnosis(self) -> Diagnosis:
         """Return the verdict so far."""
@@ -87,7 +87,7 @@ class Examination:
         if self._is_long_enough(window) and not (earlier and window.span < earlier[-1].span / 4):
             rose = window.is_steady()
             verdict = self._judge(frames)
-            held = any(clue.cause not in ("uncollected-cycles", "native") for clue, _ in verdict.causes)
+            held = any(candidate.cause not in ("uncollected-cycles", "native") for candidate, _ in verdict.causes)
             if not (returned and rose and not held):
                 self._verdict = verdict
             elif not self._verdict.leaking:
@@ -99,18 +99,22 @@ class Examination:
             filling = f"{self._verdict.note} " if self._verdict.is_filling else ""
             self._verdict = Verdict(None, note=filling + _TOO_SHORT.note)  # it may still be preparing
 
-    def _suspects(self) -> list[Held]:
-        """Return what the verdict so far blames most, unless training has begun, when nothing is being loaded."""
+    def _suspects(self) -> list[Holder]:
+        """Return the holders that the verdict blames most, which may be data that is loading; none during training."""
         if self._stage.training or not (self._verdict.causes and self.recorder.census):
             return []
-        return [held for held in self.recorder.census.names.values() if held.name == self._verdict.causes[0][0].subject]
+        return [
+            holder
+            for holder in self.recorder.census.names.values()
+            if holder.name == self._verdict.causes[0][0].subject
+        ]
 
-    def _were_replaced(self, suspects: Sequence[Held], frames: Sequence[FrameType]) -> bool:
-        """Tell whether their names now stand for things of another kind, as after `x = np.stack(x)`."""
+    def _were_replaced(self, suspects: Sequence[Holder], frames: Sequence[FrameType]) -> bool:
+        """Tell whether the suspects' names now refer to objects of another type, as after `x = np.stack(x)`."""
         names = take_census(None, frames, None, skip=self.recorder.calls.graphs).names
-        return all(held.path in names and names[held.path].kind is not held.kind for held in suspects)
+        return all(holder.path in names and names[holder.path].kind is not holder.kind for holder in suspects)
 
-    def _survey_if_due(self, frame: FrameType | None) -> None:
+    def _end_window_if_due(self, frame: FrameType | None) -> None:
         stage = _Stage("tensorflow" in sys.modules, self.recorder.calls.totals["steps"] >= _WARM_UP_STEPS)
         if stage != self._stage:  # what came before was preparation
             self._stage, self._stage_start, self._verdict = stage, self._clock, _TOO_SHORT
@@ -120,7 +124,7 @@ class Examination:
         if window is None:
             waited = self._clock - self._stage_start > (3 if stage.imported else 0.5)
             if stage.training or waited or self.recorder.samples[-1].used > self._used_at_stage_start + 128 * MIB:
-                self.recorder.info()
+                self.recorder.start_window()
             return
         due = self._stage_start + 2 * (window.samples[0].at - self._stage_start) <= self._clock < 0.6 * self._seconds
         if due and len(window.samples) % 5 == 0 and self._is_long_enough(window):
@@ -141,8 +145,8 @@ class Examination:
         end = window.samples[-1].at
         start = min(window.samples[0].at, self._stage_start + (end - self._stage_start) / 5)
         long_view = Window([sample for sample in self.recorder.samples if start <= sample.at <= end], aligned=False)
-        if self.recorder.worth_a_survey() or long_view.is_steady():
-            self.recorder.info(frames)
+        if self.recorder.worth_a_census() or long_view.is_steady():
+            self.recorder.start_window(frames)
             verdict = judge(self.recorder.windows, long_view)
         else:
             verdict = judge([window], long_view)
