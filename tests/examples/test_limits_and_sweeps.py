@@ -73,9 +73,15 @@ def test_in_the_recipes_a_trial_over_its_limit_fails_alone(tmp_path, monkeypatch
 
 
 def test_restored_folds_trace_nothing_new_and_match_a_fresh_model():
-    folds = runpy.run_path(REPOSITORY / "benchmarks/folds.py")
+    def new_trainer():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Dense(64, "relu"), keras.layers.Dropout(0.1), keras.layers.Dense(10, "softmax")]
+        model = keras.Sequential([keras.Input((64,)), *layers])
+        model.compile("adam", "sparse_categorical_crossentropy")
+        return model, safetrain.SafeTrainer(model, seed=0)
+
     x, y = np.random.default_rng(0).random((2, 40, 64)), np.arange(40) % 10
-    (model, trainer), (fresh, other) = folds["new_trainer"](), folds["new_trainer"]()
+    (model, trainer), (fresh, other) = new_trainer(), new_trainer()
     untrained = trainer.snapshot()
     trainer.fit(x[0], y, verbose=0)
     traces = trainer.trace_count
