@@ -15,6 +15,7 @@ from keras import layers
 from safetrain import SafeTrainer
 from safetrain.tracing.rewrites import convolution, recurrent
 from tests.tracing.rewrites.oracle import compare, normal, pick, scramble, with_gradients
+from tests.trainer.test_parity import keras_mended
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -181,7 +182,7 @@ def test_attention(seed):
 @pytest.mark.parametrize(
     ("key_shape", "how"),
     [
-        ((2, 3, 2, 5), {}),
+        pytest.param((2, 3, 2, 5), {}, marks=keras_mended((3, 15), "may lack grouped heads")),
         ((2, 3, 4, 5), {"bias": tf.range(3.0)}),
         ((2, 3, 4, 5), {"scale": tf.constant(0.3)}),
     ],
