@@ -34,7 +34,7 @@ def estimated_and_measured(name, batch_size):
     level = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: levels.append(memory_usage() / MIB))
     with readings() as taken:
         trainer.fit(*work.data(), batch_size, callbacks=[level], verbose=0)
-    (trace,) = trainer._runners.train("").traces
+    (trace,) = trainer._runners.train("")._traces
     return Footprint(trace).need(trace.layout).total / MIB, max(mib for _, mib in taken) - levels[0]
 
 

@@ -2,7 +2,6 @@
 
 python benchmarks/unedited.py tutorials    twelve programs: the largest difference in a result, and the speed
 python benchmarks/unedited.py tuner        a stock KerasTuner search of 30 trials; `tuner memory` for the heap it keeps
-python benchmarks/unedited.py throw-away   a trainer for each call of `predict`, beside a kept one
 python benchmarks/unedited.py leak         two models, two phases each and a 2 GiB leak, under a limit and SIGKILL
 """
 
@@ -96,21 +95,6 @@ def tuner(what="speed"):
         print(f"Over the last 12 trials, a patched search keeps {harness.fresh(kept_a_trial, True):.3f} MiB a trial.")
 
 
-def predictions(keeps_its_trainer, calls=2000):
-    net, state = tutorials.mlp(), tutorials.table(1)[0]
-    trainer, started = keeps_its_trainer and safetrain.SafeTrainer(net), time.perf_counter()
-    for _ in range(calls):
-        (trainer or safetrain.SafeTrainer(net)).predict(state, verbose=0)
-    return time.perf_counter() - started
-
-
-def throw_away():
-    rounds = [harness.one_round({kept: (predictions, kept) for kept in (False, True)}, number) for number in range(3)]
-    thrown, kept = ([each[way] for each in rounds] for way in (False, True))
-    print(f"2,000 calls: {harness.spread(thrown, 2)} s with a trainer each, {harness.spread(kept, 2)} with one:")
-    print(f"{harness.ratio(thrown, kept):.2f} times as long.")
-
-
 def leak():
     def run(directory, mib_a_step, steps_to_live, *options):
         command = [sys.executable, "-m", "safetrain", "run", "--checkpoint-dir", directory, *options, "train.py"]
@@ -131,4 +115,4 @@ def leak():
 
 
 if __name__ == "__main__":
-    {"tutorials": twelve, "tuner": tuner, "throw-away": throw_away, "leak": leak}[sys.argv[1]](*sys.argv[2:])
+    {"tutorials": twelve, "tuner": tuner, "leak": leak}[sys.argv[1]](*sys.argv[2:])

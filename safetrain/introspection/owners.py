@@ -222,7 +222,9 @@ def _wrapped(value: Any) -> Any:
 def _data_at(value: Any, link: Link) -> Any:
     """Return an item or a data attribute; or MISSING for what only running code would give, such as a method."""
     if link.kind == "item":
-        return lookups.item(value, link.key) if isinstance(value, (dict, *SEQUENCES)) else MISSING
+        if not isinstance(value, (dict, *SEQUENCES)):
+            return MISSING
+        return lookups.item(getattr(value, "__wrapped__", value), link.key)  # a tf.Module holds a dict in a proxy
     if isinstance(value, types.ModuleType):
         return getattr(value, link.key, MISSING)
     if link.key in (own := getattr(value, "__dict__", {})):

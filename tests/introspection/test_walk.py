@@ -109,6 +109,7 @@ def test_generators_are_named_by_the_way_to_them(source, names):
         ("parts = {'x': b, 'y': a}\ndef step(): return parts['y'] + sum(parts.values())", ["parts['y']", "parts['x']"]),
         ("held = Plain(unused=a, used=b)\ndef step(): return held.used", ["held.used"]),
         ("held = Plain(late=a)\ndef read(it): return it.late\ndef step(): return read(held) + b", ["b", "held.late"]),
+        ("m = tf.Module()\nm.of = {'k': (a, b)}\nheld = m.of\ndef step(): return held['k'][1]", ["held['k'][1]"]),
         ("def step(weight=c): return a * weight", ["a", "weight"]),
         ("step = functools.partial(lambda x, y: x + c, b, y=a)", ["c", "step[0]", "step['y']"]),
         ("inner = tf.function(lambda: b)\ndef step(): return inner() + a", ["b", "a"]),

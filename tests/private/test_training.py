@@ -24,6 +24,17 @@ def concrete(function, *specs, **options):
 SCALAR = tf.TensorSpec([])
 
 
+@pytest.mark.parametrize("most", [None, 3])
+def test_most_turns(most):
+    graph = concrete(lambda x: tf.while_loop(lambda x: x < 9, lambda x: [x + 1], [x], maximum_iterations=most), SCALAR)
+    assert [graphs.most_turns(op) for op in graph.graph.get_operations() if graphs.is_control_flow(op)] == [most]
+
+
+def test_custom_gradient_functions():
+    graph = concrete(tf.custom_gradient(lambda x: (x + 1, tf.negative)), SCALAR).graph
+    assert graphs.custom_gradient_functions(graph) == [tf.negative]
+
+
 def test_call_flat():
     offset = tf.Variable(2.0)
     assert graphs.call_flat(concrete(lambda x: [x + offset], SCALAR), [tf.constant(1.0)]) == [3]
