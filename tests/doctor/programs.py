@@ -240,8 +240,8 @@ def leave_figures_open(cured=False):
         figure = plt.figure(figsize=(5, 5))  # leak
         figure.savefig(io.BytesIO(), format="raw")
         if cured:
+            figure.canvas.renderer = None  # first, since closing gives the figure another canvas
             plt.close(figure)
-            figure.canvas.renderer = None
 
     return round_
 
