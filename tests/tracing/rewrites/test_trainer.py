@@ -10,7 +10,7 @@ from safetrain._private import graphs
 from safetrain.steps import base
 from safetrain.tracing import xla_ops
 from safetrain.tracing.plans import Plan
-from safetrain.tracing.rewrites import catalogue, dropout, recurrent, xla_clusters
+from safetrain.tracing.rewrites import dropout, recurrent, xla_clusters
 from tests.zoo import assert_close, assert_identical, classifier, data, twins
 
 X, Y = data(24)
@@ -127,7 +127,9 @@ def test_a_checkpoint_pins_the_rewrites(saved_with, monkeypatch):
     with monkeypatch.context() as older:
         if saved_with == "no word of them":
             stored = Plan.to_stored
-            older.setattr(Plan, "to_stored", lambda plan: {k: v for k, v in stored(plan).items() if "rewrites" not in k})
+            older.setattr(
+                Plan, "to_stored", lambda plan: {k: v for k, v in stored(plan).items() if "rewrites" not in k}
+            )
         train(1, rewrite=rewrite, checkpoint_dir="run")
     (weights, used), (expected, _) = train(2, checkpoint_dir="run"), train(2, rewrite=rewrite)
     assert bool(used) == rewrite
