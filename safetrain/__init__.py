@@ -87,8 +87,8 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext safetrain`: call `patch()` once Keras is imported."""
-    importlib.import_module("safetrain.patching.notebook").load()
+    """`%load_ext safetrain`: do what `patch()` does, once the notebook has imported TensorFlow."""
+    importlib.import_module("safetrain.patching.notebook").load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -48,6 +48,10 @@ class Meter:
         self._since = time.perf_counter()
         self._peak, self._high_water = 0, _high_water()
 
+    @staticmethod
+    def current() -> "Meter | None":
+        return _meter.get()
+
     def __enter__(self) -> "Meter":
         self._token = _meter.set(self)
         return self
@@ -95,6 +99,11 @@ class part:
             meter.switch(self._before)
         if error is not None and self.name == "callbacks":
             vars(error)[_TOO_LATE] = True
+
+
+def is_in(name: Part) -> bool:
+    """Tell whether this thread is doing that part of a call."""
+    return any(each.name == name for each in _thread.open_parts)
 
 
 def follow_parts() -> Callable[[], list[part]]:

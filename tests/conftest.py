@@ -37,7 +37,11 @@ def _fresh_budgets():
     """The budgets of XLA programs and of fused shapes are for a process, and all tests share one."""
     if "tensorflow" in sys.modules:  # or else nothing has been spent, and importing it takes seconds
         from safetrain._private import caches
+        from safetrain.tracing import shared_programs
         from safetrain.tracing.planner import Budget
+
+        shared_programs._programs.clear()
+        shared_programs._layouts.clear()
 
         caches._fused_shapes.clear()
         Budget.spent, Budget.announced = 0, False

@@ -13,6 +13,11 @@ def is_generated(code: types.CodeType) -> bool:
     return "__autograph_generated_file" in code.co_filename
 
 
+def is_its_own(frame: types.FrameType) -> bool:
+    """Tell whether a frame is AutoGraph's, through which converted code makes each of its calls."""
+    return frame.f_globals.get("__name__", "").startswith("tensorflow.python.autograph.")
+
+
 @needed
 def original(frame: types.FrameType) -> types.FunctionType | None:
     """Return the function whose copy runs in a frame. One that is defined inside a copy has none."""

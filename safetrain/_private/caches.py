@@ -4,7 +4,6 @@ Its global tables pin Python closures for good. Emptying them would break whatev
 is handed to the graphs that use it instead, and then lives exactly as long as they do.
 """
 
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,7 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import counters
+from safetrain._private import graphs as graph_names
 from safetrain._private.access import Module, optional
+from safetrain.memory import collection
 
 context = Module("tensorflow.python.eager.context")
 ops = Module("tensorflow.python.framework.ops")
@@ -24,6 +25,7 @@ _PY_FUNCTION_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _MAX_FUSED_SHAPES = 32
 
 _fused_shapes: set[str] = set()
+_pinned: list[object] = []
 
 
 class _WeakGradient:
@@ -31,6 +33,10 @@ class _WeakGradient:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = weakref.ref(function)
+
+    @property
+    def target(self) -> Callable[..., Any] | None:
+        return self.function()
 
     def __call__(self, *args: Any) -> Any:
         function = self.function()
@@ -45,7 +51,7 @@ def live_graphs() -> list[tf.Graph]:
     for cls in classes:
         classes += cls.__subclasses__()
     # An instance refers to its class. This search runs in C, and touches no lazy proxy as isinstance() would.
-    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), tf.Graph)]
+    return [found for found in collection.referrers(*classes) if issubclass(type(found), tf.Graph)]
 
 
 @optional(None)
@@ -63,6 +69,34 @@ def hand_over_gradients(graphs: Iterable[tf.Graph]) -> None:
             _keep_alive(op.graph, entry["type"])
     for entry in entries.values():
         entry["type"] = _WeakGradient(entry["type"])
+
+
+@optional(None)
+def hand_over_the_latest_gradient() -> None:
+    """Make the graphs that are being traced the only owners of the `tf.custom_gradient` that was just registered."""
+    registry = counters.gradient_registry()
+    name = next(reversed(registry))
+    if name.startswith("CustomGradient-") and not isinstance(function := registry[name]["type"], _WeakGradient):
+        keep_with_the_present_graphs(function)
+        registry[name]["type"] = _WeakGradient(function)
+        weakref.finalize(function, registry.pop, name, None).atexit = False
+
+
+def keep_with_the_present_graphs(function: object) -> None:
+    """Keep a Python function alive for as long as any of the graphs that this thread is tracing lives."""
+    for graph in graph_names.open_graphs():
+        _keep_alive(graph, function)
+
+
+@optional(None)
+def pin_py_functions(graphs: Iterable[tf.Graph]) -> None:
+    """Keep the Python functions that these graphs call for good, if this TensorFlow would have."""
+    if tf.__version__.startswith(("2.18.", "2.19.")):
+        _pinned.extend(function for graph in graphs for function in getattr(graph, "_safetrain_keeps", ()))
+
+
+def calls_python(op: tf.Operation) -> bool:
+    return op.type in _PY_FUNCTION_OPS
 
 
 @optional(0)
@@ -112,7 +146,7 @@ def inside_a_graph() -> bool:
 @optional(False)
 def clear_kernel_cache(graphs: Iterable[tf.Graph]) -> bool:
     """Free the kernels cached for each op and variable name, unless that would rewind a graph's random numbers."""
-    if any(map(_is_seeded, _operations(graph for graph in graphs if graph.building_function))):
+    if any(map(is_seeded, _operations(graph for graph in graphs if graph.building_function))):
         return False
     context.context().clear_kernel_cache()
     return True
@@ -124,23 +158,33 @@ def clear_scalar_cache() -> None:
     pywrap_tfe.TFE_ClearScalarCache()
 
 
-@optional(None)
-def bound_fused_shapes(graph: tf.Graph) -> None:
+@optional(True)
+def bound_fused_shapes(graph: tf.Graph, fuses: bool | None) -> bool:
     """Keep a sweep over layer widths from filling oneDNN's cache. Call it last in a body that is being traced.
 
     On a CPU, TensorFlow fuses a MatMul with the bias after it, and keeps a primitive for each fused shape that
     nothing can free. A plain MatMul keeps none. So the first shapes of a process are fused as usual, which covers
-    any program but such a sweep, and later ones are marked so that the graph optimizer leaves them apart.
+    any program but such a sweep. A graph with later ones is marked so that the graph optimizer leaves them apart.
+
+    Args:
+        fuses: What an earlier call returned, for a graph that must round as that one did; or None.
+
+    Returns:
+        Whether the graph's products are fused.
     """
-    if not counters.onednn_is_on():
-        return
-    for op in graph.get_operations():
-        if op.type == "MatMul" and any(user.type in ("BiasAdd", "AddV2") for user in op.outputs[0].consumers()):
-            shape = str(op.inputs[1].shape)  # the kernel's alone, so that all traces of a model agree
-            if len(_fused_shapes) < _MAX_FUSED_SHAPES:
-                _fused_shapes.add(shape)
-            if shape not in _fused_shapes:
-                op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    products = [
+        op
+        for op in (graph.get_operations() if counters.onednn_is_on() else ())
+        if op.type == "MatMul" and any(user.type in ("BiasAdd", "AddV2") for user in op.outputs[0].consumers())
+    ]
+    shapes = {str(op.inputs[1].shape) for op in products}  # the kernel's alone, so that all traces of a model agree
+    if fuses is None:
+        fuses = len(_fused_shapes) < _MAX_FUSED_SHAPES or shapes <= _fused_shapes
+    if fuses:
+        _fused_shapes.update(shapes)
+    for op in () if fuses else products:
+        op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    return fuses
 
 
 def _operations(graphs: Iterable[tf.Graph]) -> Iterator[tf.Operation]:
@@ -157,7 +201,7 @@ def _text_attribute(op: tf.Operation, name: str) -> str:
     return attributes[name].s.decode() if name in attributes else ""
 
 
-def _is_seeded(op: tf.Operation) -> bool:
+def is_seeded(op: tf.Operation) -> bool:
     """Tell whether an op's kernel holds the position in a seeded stream of random numbers."""
     has_seeds = op._is_stateful and any(attribute.name == "seed2" for attribute in op.op_def.attr)
     return has_seeds and bool(op.get_attr("seed") or op.get_attr("seed2"))

@@ -37,14 +37,15 @@ def tf_class(name: str) -> Any:
     return getattr(loaded(_CLASSES[name]), name, _Absent)
 
 
-def _context() -> Any:
+def eager_context() -> Any:
+    """Return the eager runtime's context, or None if nothing has made it."""
     return getattr(loaded("eager.context"), "_context", None)
 
 
 @optional(0)
 def function_count() -> int:
     """Return the number of graphs in the runtime's library: a few for each live trace."""
-    context = _context()
+    context = eager_context()
     return len(context.list_function_names()) if context is not None and context._initialized else 0
 
 
@@ -79,13 +80,13 @@ def py_functions() -> list[Any]:
 
 
 def global_seed() -> Any:
-    return getattr(_context(), "_seed", None)
+    return getattr(eager_context(), "_seed", None)
 
 
 @optional(None)
 def seed_source() -> random.Random | None:
     """Return what gives each eager random op its own seed, once a global seed is set."""
-    return None if global_seed() is None else _context()._rng
+    return None if global_seed() is None else eager_context()._rng
 
 
 def next_op_seed(source: random.Random) -> int:
@@ -186,7 +187,7 @@ def tensor_pool() -> tuple[int, int]:
 
     malloc sees only the pool itself, which doubles when it is full and never shrinks.
     """
-    context = _context()
+    context = eager_context()
     if context is None or not context._initialized or not onednn_is_on():
         return 0, 0
     try:

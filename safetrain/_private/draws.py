@@ -25,7 +25,9 @@ _STATELESS = {
     "random_standard_normal": "StatelessRandomNormalV2",
     "truncated_normal": "StatelessTruncatedNormalV2",
 }
-_PHILOX = 1
+STATELESS = {name.title().replace("_", ""): stateless for name, stateless in _STATELESS.items()}
+"""For each stateful op, the one that gives the same numbers from a key and a counter."""
+PHILOX = 1
 _RESERVED_FOR_A_NUMBER = 256  # as the kernels skip ahead
 
 
@@ -63,7 +65,7 @@ class Draws:
                 thread.submit(self._begin, number, first).result()
         key, counter = tf.split(state := self._streams[number].read_value(), [1, 2])
         self._streams[number].assign(state + count * [0, _RESERVED_FOR_A_NUMBER, 0], read_value=False)
-        return {"key": tf.bitcast(key, tf.uint64), "counter": tf.bitcast(counter, tf.uint64), "alg": _PHILOX}
+        return {"key": tf.bitcast(key, tf.uint64), "counter": tf.bitcast(counter, tf.uint64), "alg": PHILOX}
 
     def _begin(self, number: int, state: list[int]) -> None:
         if number == len(self._streams):

@@ -27,6 +27,33 @@ tf_method_target = Module("tensorflow.python.eager.polymorphic_function.tf_metho
 _NEEDS_A_VALUE = re.compile(r"SymbolicTensor|[sS]ymbolic|eager execution|Graph execution")
 
 
+APART, PROGRAM = "safetrain_apart", "safetrain_program"
+"""The marks of a graph whose tracing must leave nothing in any cache, and of a function that a trainer has built."""
+
+
+def claim(traced: Any, mark: str) -> None:
+    """Put one of our marks on a graph or a concrete function."""
+    setattr(traced, mark, True)
+
+
+def is_claimed(traced: Any, mark: str) -> bool:
+    return getattr(traced, mark, False)
+
+
+def open_graphs() -> list[tf.Graph]:
+    """Return the function bodies that this thread is tracing, the innermost first."""
+    found, graph = [], tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        found.append(graph)
+        graph = graph.outer_graph
+    return found
+
+
+def is_inside(mark: str) -> bool:
+    """Tell whether a graph that is being traced has this mark."""
+    return any(is_claimed(graph, mark) for graph in open_graphs())
+
+
 @needed
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Call a concrete function without binding arguments, which costs more than a small step does."""
@@ -165,8 +192,15 @@ def custom_gradient_functions(graph: tf.Graph) -> list[Any]:
 
     registry = counters.gradient_registry()
     names = (custom_gradient_name(op) for op in all_ops(graph) if op.type == "IdentityN")
-    entries = [registry[name]["type"] for name in names if name in registry]
+    entries = [getattr(registry[name]["type"], "target", registry[name]["type"]) for name in names if name in registry]
     return [closed_over(closed_over(each, "tape_grad_fn"), "grad_fn") for each in entries if inspect.isfunction(each)]
+
+
+def has_only_own_gradients(graph: tf.Graph) -> bool:
+    """Tell whether each op's gradient is its usual one. An optimizer's sum over one replica changes none."""
+    names = [op for op in all_ops(graph) if op.type == "IdentityN" and custom_gradient_name(op)]
+    homes = [getattr(each, "__module__", "") for each in custom_gradient_functions(graph)]
+    return len(names) == len(homes) and all(home == "tensorflow.python.distribute.distribute_lib" for home in homes)
 
 
 @optional(None)

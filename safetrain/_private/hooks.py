@@ -1,23 +1,26 @@
 """Temporary wrappers around the places where TensorFlow starts to keep something. They observe and change nothing."""
 
 import contextlib
-import functools
+import inspect
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from safetrain._private.counters import loaded
+from safetrain._private.intercepts import wrapped
 
 _MATRIX_OPS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum")
 _FASTEST_COMPILE = 0.01  # seconds
+_OPS_OF_A_LARGE_TRACE = 2000
 
 
 class Listener(Protocol):
     """An object that is told what TensorFlow does."""
 
     def stepped(self) -> None: ...
-    def traced(self, trace: Any, cache: Any) -> None: ...
+    def called(self, name: str) -> None: ...
+    def traced(self, trace: Any, cache: Any, body: Any) -> None: ...
     def compiled(self, name: str, trace: Hashable, inputs: tuple[Hashable, ...]) -> None: ...
     def multiplied(self, shapes: Hashable) -> None: ...
     def added_op(self, graph: Any, op: Any) -> None: ...
@@ -82,24 +85,21 @@ class Hooks:
             yield loaded("ops.gen_nn_ops"), name, self._multiplied
 
     def _wrap(self, owner: Any, name: str, observer: Callable[..., None]) -> None:
-        original = vars(owner)[name]
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def observed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = original(*args, **kwargs)
             with contextlib.suppress(Exception):  # a missed clue is better than a changed program
                 observer(_Call(args, kwargs, result, time.perf_counter() - start))
             return result
 
-        setattr(owner, name, loaded("autograph.impl.api").autograph_artifact(wrapper))
-        self._undo.callback(setattr, owner, name, original)
+        self._undo.enter_context(wrapped(owner, name, observed))
 
     def _called(self, call: _Call) -> None:
         if not _eager():
             return
         function, *inputs = call.args
-        self._listener.stepped()
+        name = function.name.decode().removeprefix("__inference_").rpartition("_")[0]
+        self._listener.called(name)
         traits = self._traits_of(function)
         if not any(traits):
             return
@@ -110,7 +110,6 @@ class Hooks:
         elif call.seconds > _FASTEST_COMPILE:
             # XLA also compiles anew for each value of an integer that decides a shape.
             sizes = [int(t) for t, shape in zip(tensors, shapes, strict=True) if not shape and t.dtype.name == "int32"]
-            name = function.name.decode().removeprefix("__inference_").rpartition("_")[0]
             self._listener.compiled(name, function.name, (*filter(None, shapes), *sizes))
 
     def _traits_of(self, function: Any) -> _Traits:
@@ -126,10 +125,11 @@ class Hooks:
         return traits
 
     def _traced(self, call: _Call) -> None:
-        self._listener.traced(call.result, call.args[3].function_cache)
+        options = call.args[3]
+        self._listener.traced(call.result, options.function_cache, inspect.unwrap(options.python_function))
 
     def _added_op(self, call: _Call) -> None:
-        if not call.args[0].building_function:
+        if not call.args[0].building_function or call.args[0].version > _OPS_OF_A_LARGE_TRACE:
             self._listener.added_op(call.args[0], call.result)
 
     def _registered_gradient(self, call: _Call) -> None:

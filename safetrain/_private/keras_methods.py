@@ -6,7 +6,6 @@ code is replaced instead.
 
 import contextlib
 import functools
-import gc
 import importlib
 import inspect
 import types
@@ -17,6 +16,7 @@ from safetrain import packages
 from safetrain._private import scopes
 from safetrain._private.access import needed
 from safetrain._private.editions import Edition
+from safetrain.memory import collection
 
 NAMES = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 CACHED_VALIDATION = "_use_cached_eval_dataset"
@@ -84,4 +84,4 @@ def _innermost(name: str, edition: Edition) -> types.FunctionType:
 
     defining = next(kind for kind in edition.keras.Model.__mro__ if kind.__module__ == edition.loop_module)
     unwrapped = inspect.unwrap(getattr(defining, name))
-    return unwrapped if is_it(unwrapped) else next(filter(is_it, gc.get_referrers(namespace)))
+    return unwrapped if is_it(unwrapped) else next(filter(is_it, collection.referrers(namespace, of_modules=True)))

@@ -13,7 +13,7 @@ from safetrain.data.chunks import Chunk
 from safetrain.data.iterator_states import MOST_BYTES, IteratorStates
 from safetrain.data.layout import Layout
 from safetrain.data.pipeline_info import PipelineInfo
-from safetrain.data.source import SourceMemory, OutsideState, ResumePoint, SourceIdentity
+from safetrain.data.source import OutsideState, ResumePoint, SourceIdentity, SourceMemory
 from safetrain.data.streams import Prepare, StreamSource, discard
 from safetrain.fingerprints.files import files_digest
 

@@ -22,6 +22,7 @@ from safetrain.introspection.lookups import MISSING, PLAIN, Lookup
 from safetrain.introspection.watches import Watch, WatchKey
 
 _WRITERS = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "update"}
+_CHANGERS = {*_WRITERS, "fill", "pop", "popitem", "popleft", "put", "remove", "reverse", "rotate", "setdefault", "sort"}
 _ARRAY_FACTS = {"shape", "dtype", "ndim", "size", "nbytes"}
 _READ_ALL_ATTRIBUTES = {"vars", "asdict", "astuple", "replace", "copy", "deepcopy"}
 _ITEMS_WATCHED_SINGLY = 256
@@ -41,6 +42,10 @@ class ReadFinder:
 
     def __init__(self, own_packages: Collection[str]) -> None:
         self.watches: dict[WatchKey, Watch] = {}
+        self.codes: list[types.CodeType] = []
+        """The code of the calls."""
+        self.changed: list[str] = []
+        """The names of the containers and arrays from outside whose methods the code calls to change them."""
         self._is_users = functools.partial(is_users, own_packages=own_packages)
         self._attribute_names = functools.partial(lookups.attribute_names, own_packages=own_packages)
         self._users_classes = functools.partial(lookups.users_classes, own_packages=own_packages)
@@ -48,7 +53,7 @@ class ReadFinder:
         self._loose_names: set[str] = set()
         self._unvisited: collections.deque[tuple[str, Any, bool]] = collections.deque()
         self._visited: dict[tuple[int, bool], Any] = {}
-        self._names: dict[int, tuple[str, Any]] = {}
+        self.reached: dict[int, tuple[str, Any]] = {}
         self._postponed: dict[int, list[tuple[RecordedCall, Analysis, Expression]]] = collections.defaultdict(list)
         self._received: set[tuple[int, str]] = set()
         self._spare_items = _MOST_UNNAMED_ITEMS
@@ -78,7 +83,7 @@ class ReadFinder:
         for name, root in roots.items():
             self.reach(name, root)
             self.let_loose(name, root)  # a caller may have put it in a list
-        inner_names = frozenset(copied_names)
+        inner_names, self.codes = frozenset(copied_names), [call.code for call in calls]
         for call in calls:
             analysis = analyse(call.code, inner_names if call.is_copy else frozenset())
             self._loose_names |= analysis.loose_names
@@ -157,12 +162,12 @@ class ReadFinder:
         held = call.values.get(root)
         if held is None or ((value := held()) is None and isinstance(held, weakref.ref)):
             return root, MISSING
-        return self._names.get(id(value), (root,))[0], value
+        return self.reached.get(id(value), (root,))[0], value
 
     def _may_hold(self, argument: Any) -> bool:
         """Tell whether a watch may refer to an argument: it can be held weakly, or is known to come from outside."""
         is_weak = isinstance(lookups.reference(argument), weakref.ref)
-        return is_weak or isinstance(argument, PLAIN) or id(argument) in self._names
+        return is_weak or isinstance(argument, PLAIN) or id(argument) in self.reached
 
     def _lose_trail(self, call: RecordedCall, analysis: Analysis, links: Sequence[Link]) -> None:
         for link in links:
@@ -173,9 +178,9 @@ class ReadFinder:
 
     def reach(self, name: str, value: Any) -> None:
         """Note an object that is on the way, and its name."""
-        if isinstance(value, PLAIN) or id(value) in self._names:
+        if isinstance(value, PLAIN) or id(value) in self.reached:
             return
-        self._names[id(value)] = name, value
+        self.reached[id(value)] = name, value
         self.meet(name, value)
         if isinstance(value, types.MethodType):
             self.reach(name, value.__self__)
@@ -190,6 +195,9 @@ class ReadFinder:
         """Return the name and the value after one more link, or None if the trail ends here."""
         if value is MISSING or isinstance(value, PLAIN) or self.is_opaque(value):
             return name, MISSING
+        is_data = isinstance(value, np.ndarray) or lookups.builtin_base(value)
+        if is_data and link.kind == "attribute" and link.key in _CHANGERS:
+            self.changed.append(name)
         if isinstance(value, np.ndarray):
             if link.kind != "attribute" or link.key not in _ARRAY_FACTS:
                 self._watch_array(name, value, link)
@@ -268,11 +276,11 @@ class ReadFinder:
         while True:
             while self._unvisited:
                 self._visit(*self._unvisited.popleft())
-            if ready := [key for key in self._postponed if key in self._names]:
+            if ready := [key for key in self._postponed if key in self.reached]:
                 for read in [read for key in ready for read in self._postponed.pop(key)]:
                     self._read(*read)
                 continue
-            count = len(done), len(self._loose_names), len(self._names)
+            count = len(done), len(self._loose_names), len(self.reached)
             for call, analysis, expression in [read for reads in self._postponed.values() for read in reads]:
                 self._loose_names.update(link.key for link in expression.links if link.kind == "attribute")
                 for link in expression.links:
@@ -285,7 +293,7 @@ class ReadFinder:
                         done.add((id(value), key))
                         for holder in [value, *(kind for kind in self._users_classes(value) if key in vars(kind))]:
                             self._take_attributes(name, holder, [key])  # super() reads past the nearest
-            if count == (len(done), len(self._loose_names), len(self._names)) and not self._unvisited:
+            if count == (len(done), len(self._loose_names), len(self.reached)) and not self._unvisited:
                 return
 
     def _visit(self, name: str, value: Any, named: bool) -> None:

@@ -14,11 +14,20 @@ import tensorflow as tf
 
 from safetrain._private import autograph, graphs, models
 from safetrain._private.editions import kinds
-from safetrain.introspection import keras_settings, lookups
+from safetrain.introspection import effects, keras_settings, lookups
 from safetrain.introspection.authorship import packages_of
 from safetrain.introspection.calls import CallRecorder
 from safetrain.introspection.reads import ReadFinder
-from safetrain.introspection.watches import Watch, WatchKey
+from safetrain.introspection.watches import ItemsWatch, Watch, WatchKey
+
+_CONFIGURED = (kinds.Layer, kinds.Optimizer, kinds.Loss, kinds.Metric, kinds.Regularizer, kinds.Schedule)
+
+
+def _attribute_values(value: Any) -> list[Any]:
+    return [each for each in vars(value).values() if type(each) is not _SYMBOLIC]
+
+
+_SYMBOLIC = tf.__internal__.SymbolicTensor
 
 
 class _HasGraph(Protocol):
@@ -32,9 +41,17 @@ Traced = TypeVar("Traced", bound=_HasGraph)
 
 
 class Watcher:
-    """The watcher of all that some traces of one step have read. Once any of it changes, they need a new watcher."""
+    """The watcher of all that some traces of one step have read. Once any of it changes, they need a new watcher.
 
-    def __init__(self) -> None:
+    Args:
+        strict: Whether to watch every attribute of the layers, optimizers, losses and metrics on the way, and not only
+            those that are known to be settings.
+    """
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self._strict = strict
+        self.effect: str | None = None
+        """The first thing that an observed trace did in Python beside building a graph, as words that follow "it"."""
         self._kept: dict[WatchKey, Watch] = {}
         self._latest: dict[WatchKey, Watch] = {}
         self._written: set[WatchKey] = set()
@@ -71,6 +88,23 @@ class Watcher:
         self._latest = finder.watches
         return trace
 
+    def observe(self, roots: Mapping[str, Any], make: Callable[[], Traced]) -> Traced:
+        """Return `make()`, which traces as it would have anyway. Watch what it read, and note any `effect`."""
+
+        def listened_to() -> Traced:
+            with self.listening():
+                return make()
+
+        trace, finder = self._record(roots, listened_to)
+        if changed := self.change(thorough=True):
+            self.effect = self.effect or f"changes `{changed.name}`"
+        self.effect = self.effect or effects.first_effect(
+            finder.codes, finder.reached.values(), finder.changed, packages_of(roots.values())
+        )
+        self._latest = finder.watches
+        self.keep()
+        return trace
+
     def keep(self) -> None:
         """Start to watch what the last trace read."""
         merged = {**self._latest, **{key: watch for key, watch in self._kept.items() if watch.holder() is not None}}
@@ -84,7 +118,7 @@ class Watcher:
             trace = make()
         finally:
             self._recorder = None
-        finder = _TensorFlowReadFinder(own_packages, trace.graph)
+        finder = _TensorFlowReadFinder(own_packages, trace.graph, strict=self._strict)
         finder.run(roots, recorder.finish(), recorder.copied_names)
         return trace, finder
 
@@ -102,9 +136,9 @@ class _AutoGraphRecorder(CallRecorder):
 class _TensorFlowReadFinder(ReadFinder):
     """A finder that knows tensors, layers and `tf.function`s."""
 
-    def __init__(self, own_packages: Collection[str], graph: tf.Graph) -> None:
+    def __init__(self, own_packages: Collection[str], graph: tf.Graph, *, strict: bool) -> None:
         super().__init__(own_packages)
-        self._graph = graph
+        self._graph, self._strict = graph, strict
         self._layers: set[int] = set()
         self.traced: list[Any] = []
         """The user's `tf.function`s on the way."""
@@ -122,6 +156,11 @@ class _TensorFlowReadFinder(ReadFinder):
         return graphs.custom_gradient_functions(self._graph)  # a tape around the call traces them
 
     def meet(self, name: str, value: Any) -> None:
+        if self._strict and isinstance(value, _CONFIGURED):
+            self.watches[id(value), vars, False] = ItemsWatch(f"an attribute of {name}", value, _attribute_values)
+            for key, part in list(vars(value).items()):
+                if isinstance(part, _CONFIGURED) or (callable(part) and key[0] != "_"):
+                    self.reach(f"{name}.{key}", part)
         if graphs.is_traced(value):
             body = graphs.body_of(value)
             if inspect.isfunction(function := getattr(body, "__func__", body)) and self._is_users(function):
@@ -137,6 +176,8 @@ class _TensorFlowReadFinder(ReadFinder):
         self._layers.add(id(layer))
         self.reach(name, layer)
         self.watch(f"{name}.trainable", layer, getattr, "trainable")
+        for weight in models.own_weights(layer) if self._strict else ():
+            self.watch(f"{name}'s {weight.name}.trainable", weight, getattr, "trainable")
         is_users = self._is_users(type(layer))
         for key in {**keras_settings.adapted(layer), **({} if is_users else keras_settings.rates(layer))}:
             self.watch(f"{name}.{key}", layer, lookups.attribute, key)

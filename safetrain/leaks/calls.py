@@ -9,7 +9,9 @@ from typing import Any
 from safetrain._private import counters
 from safetrain.leaks import retracing
 from safetrain.leaks.holders import OP_BYTES, graph_bytes
-from safetrain.leaks.sites import SourceLine, current_line, definition
+from safetrain.leaks.sites import SourceLine, current_line, definition, line_of_op
+
+_MANY = 8
 
 
 @dataclasses.dataclass
@@ -43,6 +45,13 @@ class RecentCalls:
         default_factory=weakref.WeakKeyDictionary
     )
     tapes: weakref.WeakKeyDictionary[Any, CallStats] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+    traces: defaultdict[str, CallStats] = dataclasses.field(default_factory=lambda: defaultdict(CallStats))
+    """The traces of the user's functions, by name."""
+    calls: Counter[str] = dataclasses.field(default_factory=Counter)
+
+    def traced_on_every_call(self) -> dict[str, CallStats]:
+        traced = self.traces.items()
+        return {name: each for name, each in traced if each.count >= _MANY and 0 < self.calls[name] < 1.25 * each.count}
 
 
 class CallLog:
@@ -62,13 +71,21 @@ class CallLog:
 
     def saw_graphs_grow(self) -> bool:
         recent = self._recent
-        return bool(recent.retraces or any(recent.graphs.values()) or recent.kinds["XLA compilations"].count > 2)
+        has_traced = recent.retraces or recent.traced_on_every_call()
+        return bool(has_traced or any(recent.graphs.values()) or recent.kinds["XLA compilations"].count > 2)
 
     def stepped(self) -> None:
         self.totals["steps"] += 1
 
-    def traced(self, trace: Any, cache: Any) -> None:
+    def called(self, name: str) -> None:
+        self.stepped()
+        self._recent.calls[name] += 1
+
+    def traced(self, trace: Any, cache: Any, body: Any) -> None:
         self._count("traces", detail=trace.graph.name)
+        self._recent.graphs.pop(trace.graph, None)  # it has ended after all
+        if definition(body):
+            self._recent.traces[trace.graph.name].add()
         earlier = [] if cache is None else counters.traces(cache)
         if len(earlier) >= 2:  # a second trace is normal: for new variables, or a short last batch
             stats = self._recent.retraces.setdefault(earlier[0], CallStats())
@@ -85,10 +102,13 @@ class CallLog:
 
     def added_op(self, graph: Any, op: Any) -> None:
         self.totals["graph ops"] += 1
+        if graph.building_function and graph.version % _MANY**2:  # a sample will do, as finding an op's line is slow
+            return
         if graph not in self._recent.graphs:
             self._recent.graphs[graph] = CallStats() if graph.version > 1 else None  # a new graph has to be built
         if stats := self._recent.graphs[graph]:
-            stats.add(nbytes=OP_BYTES + counters.constant_bytes(op), detail=op.type)
+            line = line_of_op(op) if graph.building_function else None
+            stats.add(nbytes=OP_BYTES + counters.constant_bytes(op), detail=op.type, line=line)
             self.graphs.add(graph)
 
     def registered_gradient(self, function: Any) -> None:

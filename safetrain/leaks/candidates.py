@@ -34,6 +34,7 @@ class Candidate:
     line: SourceLine | None = None
     subject: str | None = None  # the argument or the holder
     patterns: tuple[str, ...] = ()  # regular expressions that find the line, if no hooked call gave one
+    wastes_time: bool = False  # so that it is worth naming even where memory is flat
 
     @property
     def never_freed(self) -> bool:
@@ -73,13 +74,21 @@ def _retracing(recent: RecentCalls) -> Iterator[Candidate]:
         if stats.count >= _RECURRING:
             argument, why, fix = stats.detail
             evidence = f"{why}. It gained {stats.count:,} traces, and keeps the graph of each"
-            yield Candidate(
-                "retracing", stats.nbytes, 4 * stats.nbytes + stats.count * MIB, evidence, fix, stats.line, argument
-            )
+            most, is_each_call = 4 * stats.nbytes + stats.count * MIB, bool(recent.traced_on_every_call())
+            yield Candidate("retracing", stats.nbytes, most, evidence, fix, stats.line, argument, (), is_each_call)
 
 
 def _new_functions(recent: RecentCalls) -> Iterator[Candidate]:
-    if (stats := _recurring(recent, "traces")) and not recent.retraces:
+    if recent.retraces:
+        return
+    for name, each in recent.traced_on_every_call().items():
+        evidence = (
+            f"`{name}` is traced anew for each call, {each.count:,} times so far, as it is a new function each time"
+        )
+        fix = f"Make `{name}` a `tf.function` once, outside the loop, and pass what varies as a tensor"
+        yield Candidate("retracing", 0, each.count * MIB / 4, evidence, fix, each.line, name, wastes_time=True)
+        return
+    if stats := _recurring(recent, "traces"):
         evidence = f"{stats.count:,} new functions were traced, such as `{stats.detail}`"
         fix = "Create each `tf.function`, model and dataset once, outside the loop"
         yield Candidate("retracing", 0, stats.count * MIB / 4, evidence, fix, stats.line)
@@ -106,8 +115,18 @@ def _xla(recent: RecentCalls) -> Iterator[Candidate]:
 
 
 def _graph_growth(recent: RecentCalls) -> Iterator[Candidate]:
-    for stats in recent.graphs.values():
-        if stats and stats.count >= _RECURRING:
+    for graph, stats in recent.graphs.items():
+        if stats and stats.count >= _RECURRING and graph.building_function:
+            evidence = (
+                f"The trace of `{graph.name}` hasn't ended, and has {graph.version:,} ops so far: a Python loop in it "
+                "is being unrolled into one graph, so no step has run"
+            )
+            fix = (
+                "Put `tf.function` on one step, and keep the loop outside it; or loop over the `tf.data.Dataset` "
+                "itself, or `tf.range`, with no wrapper such as tqdm around it"
+            )
+            yield Candidate("graph-growth", stats.nbytes, math.inf, evidence, fix, stats.line, graph.name)
+        elif stats and stats.count >= _RECURRING:
             evidence = (
                 f"A graph gained {stats.count:,} ops while it was in use, such as {stats.detail}, "
                 "and a session keeps a copy for each new set of fetches"

@@ -1,11 +1,11 @@
 """Cheap counts of what TensorFlow, pyplot and Python hold, and a search for the live instances of a class."""
 
-import gc
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from safetrain._private import counters
+from safetrain.memory import collection
 
 
 def read_counts() -> dict[str, int]:
@@ -28,7 +28,7 @@ def live_instances(*classes: type) -> list[Any]:
     """Return every instance of these classes that the garbage collector knows."""
     wanted = {kind for base in classes for kind in _with_subclasses(base)}
     # An instance refers to its class. A list of all objects would include tuples that other threads are still building.
-    return [each for each in gc.get_referrers(*wanted) if type(each) in wanted]
+    return [each for each in collection.referrers(*wanted) if type(each) in wanted]
 
 
 def _with_subclasses(base: type) -> Iterator[type]:

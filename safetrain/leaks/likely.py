@@ -7,6 +7,7 @@ import time
 from safetrain._private import counters
 from safetrain.leaks import retracing
 from safetrain.leaks.counts import live_instances, read_counts
+from safetrain.leaks.cure_log import CureLog
 from safetrain.memory import allocators, format_size, live_heap, memory_usage
 
 _MANY_TRACES = 10
@@ -50,6 +51,13 @@ _RULES = (
 )
 
 
+class Named:
+    """The cause that a patch has found by watching the script, which is better than any guess."""
+
+    sentence: str | None = None
+    is_coming = False
+
+
 class Baseline:
     """A reading of the counters, from which to tell later what has grown. One costs well under a millisecond."""
 
@@ -61,6 +69,8 @@ class Baseline:
 
     def likely_cause(self) -> str | None:
         """Return a sentence with the likely cause of the growth and its fix, or None if no counter points to one."""
+        if Named.sentence:
+            return Named.sentence
         counts = {name: count - self._counts[name] for name, count in read_counts().items()}
         reseeded = self._seeds is not counters.seed_source()
         seeds_then = _first_seeds() if reseeded else copy.copy(self._seeds_then)
@@ -70,7 +80,7 @@ class Baseline:
 def likely_cause() -> str | None:
     """Return `Baseline.likely_cause()` for all that has happened since the process began."""
     counts = read_counts() | {"Python objects": 0}  # imports alone make millions
-    return _sentence(_from_counters(counts, _first_seeds()))
+    return Named.sentence or _sentence(_from_counters(counts, _first_seeds()))
 
 
 def _sentence(cause: str | None) -> str | None:
@@ -83,7 +93,7 @@ def _from_counters(counts: dict[str, int], seeds_then: random.Random | None) -> 
     for iterator in live_instances(counters.tf_class("OwnedIterator")):
         if any(cache.length == counters.ENDLESS for cache in counters.memory_caches(iterator)):
             return "a dataset calls `cache()` on endless input, and so stores every element: put it before `repeat()`"
-    if _many_seeded_draws(seeds_then):
+    if CureLog.current is None and _many_seeded_draws(seeds_then):  # under a patch they leave no kernel
         return (
             "under a global seed TensorFlow caches a kernel for each eager `tf.random` call, and there have been "
             "thousands: draw from a `tf.random.Generator.from_seed(seed)` instead"

@@ -71,6 +71,12 @@ def current_line() -> SourceLine | None:
     return next((SourceLine(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames(sys._getframe())), None)
 
 
+def line_of_op(op: Any) -> SourceLine | None:
+    """Return the user's innermost line that made an op. TensorFlow maps AutoGraph's copies back to their source."""
+    frames = (frame for frame in reversed(op.traceback) if is_users(frame.filename))
+    return next((SourceLine(frame.filename, frame.lineno) for frame in frames), None)
+
+
 class LineTracer:
     """A tracer that follows the user's code briefly, to see which lines run and which leave memory behind."""
 

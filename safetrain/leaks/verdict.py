@@ -78,11 +78,24 @@ def judge(windows: Sequence[Window], long_view: Window | None = None) -> Verdict
         if not long_view.trend(wide).settled:
             return _unsteady(long_view)
     if gauge is None:
-        note = f"Memory is flat, to within {format_size(window.noise)}."
-        return Verdict(False, max(0, window.trend("heap").rate), note=note)
+        return _flat(window)
     if window.trend(gauge).settled:
         return Verdict(False, note=f"Memory rose by {format_size(int(growth))}, and then stayed level.")
     return _unsteady(window)
+
+
+def blame(window: Window) -> Verdict:
+    """Share out a window's growth among its candidates, whether or not that growth was steady."""
+    first, last = window.samples[0], window.collected or window.samples[-1]
+    growth = window.growth() or last.used - first.used
+    return _verdict(window, _attribute_growth(growth, window, 0), 0) if growth > window.noise else Verdict(False)
+
+
+def _flat(window: Window) -> Verdict:
+    """Return the verdict on flat memory. A trace on every step is named all the same, since it costs so much time."""
+    note = f"Memory is flat, to within {format_size(window.noise)}."
+    wasteful = [(candidate, 0.0) for candidate in window.candidates if candidate.wastes_time]
+    return Verdict(False, max(0, window.trend("heap").rate), wasteful, note + " But time is wasted." * bool(wasteful))
 
 
 def _unsteady(window: Window) -> Verdict:

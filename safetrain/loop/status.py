@@ -45,6 +45,7 @@ _STEP = Activity("in one step", _smaller_batch)
 _VALIDATION_STEP = Activity("in one step of validation", _smaller_validation_batch)
 _LATER_STEPS = Activity("over many steps")
 _PREPARING = Activity("while the steps were traced and their variables made", _more_room)
+_RESTORING = Activity("while a checkpoint was restored", _more_room)
 _SAVING = Activity("while a checkpoint was saved", _more_room)
 
 
@@ -64,7 +65,7 @@ class LoopStatus:
         if "callbacks" in names and (hook := _running_hook(frame, parts[names.index("callbacks")])):
             return hook
         if "saving" in names:
-            return _SAVING
+            return _SAVING if self._feeds[0].steps_since_largest else _RESTORING
         if "input" in names:
             return self._wait
         feed, step = (self._feeds[-1], _VALIDATION_STEP) if "validation" in names else (self._feeds[0], _STEP)

@@ -6,9 +6,10 @@ from typing import NoReturn
 
 from safetrain.distribute.workers import Workers
 from safetrain.errors import CheckpointError, MemoryLimitError
-from safetrain.leaks import Baseline
+from safetrain.leaks import Baseline, Named
 from safetrain.loop.signals import Signals
 from safetrain.memory import MemoryGuard
+from safetrain.memory.growth import roughly
 from safetrain.memory.guard import check_with_cause
 from safetrain.messages import tell, warn
 from safetrain.resume.checkpointer import Checkpointer
@@ -76,7 +77,12 @@ class Stops:
 
     def forecast(self, at: Position, run: Run) -> None:
         """Warn once if steady growth will reach the limit before the run's last step."""
-        if (now := time.monotonic()) < self._next_forecast or run.feed.steps is None:
+        if (
+            (now := time.monotonic()) < self._next_forecast
+            or run.feed.steps is None
+            or Named.is_coming
+            or Named.sentence
+        ):
             return
         self._next_forecast = now + _SECONDS_BETWEEN_FORECASTS
         done, to_do = at.steps, run.feed.steps * (run.epochs.stop - at.epoch) - (at.step or 0)
@@ -88,16 +94,6 @@ class Stops:
             self._next_forecast = float("inf")
             cause = self._baseline.likely_cause() or "To find the leak, run the script under `safetrain doctor`."
             warn(
-                f"Memory is growing steadily, and will reach its limit in about {_roughly(left)}, while this fit needs "
-                f"about {_roughly(needed)} more. {cause} To finish anyway, see `safetrain run --restarts`."
+                f"Memory is growing steadily, and will reach its limit in about {roughly(left)}, while this fit needs "
+                f"about {roughly(needed)} more. {cause} To finish anyway, see `safetrain run --restarts`."
             )
-
-
-def _roughly(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 100
-        else f"{seconds / 60:.0f} min"
-        if seconds < 6000
-        else f"{seconds / 3600:.1f} h"
-    )

@@ -141,3 +141,10 @@ class LimitForecast:
         if self._jumping and len(self._jumps) == 3 and left < self._jumps_to_fit * min(self._jumps):
             return True
         return self._used_on_entry is not None and used - self._used_on_entry > max(left, _NOISE)
+
+
+def roughly(seconds: float) -> str:
+    """Return a time in round seconds, minutes or hours."""
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -244,6 +244,8 @@ class MemoryGuard:
             finally:
                 watch.end()
                 self._watches.remove(watch)
+        if not self._watches:
+            report_dead_end("")  # whatever comes after this call is none of its doing
         if watch.breach:
             warn(f"The limit was passed after the last step: {watch.breach[0]}. {watch.breach[1].text}")
 

@@ -18,7 +18,7 @@ from safetrain.errors import MemoryLimitError
 
 VARIABLE = "SAFETRAIN_SUPERVISION"
 
-NoteKind = Literal["progress", "restart", "dead end"]
+NoteKind = Literal["progress", "restart", "dead end", "cause"]
 
 _dead_end = ""
 
@@ -56,6 +56,11 @@ def request_restart(reason: str) -> None:
     _leave_note("restart", reason)
 
 
+def report_cause(sentence: str) -> None:
+    """Tell the supervisor, if there is one, what makes memory grow, in case it has to kill this job."""
+    _leave_note("cause", sentence)
+
+
 def report_dead_end(cause: str) -> None:
     """Tell the supervisor, if there is one, why a restart would run out of memory again. "" takes that back."""
     global _dead_end
@@ -75,7 +80,7 @@ def request_restart_if_memory_ends_the_program() -> None:
 
 def take_notes(path: Path) -> dict[NoteKind, list[str]]:
     """Return the notes in a file by kind, and empty it for the next attempt."""
-    notes: dict[NoteKind, list[str]] = {"progress": [], "restart": [], "dead end": []}
+    notes: dict[NoteKind, list[str]] = {"progress": [], "restart": [], "dead end": [], "cause": []}
     with contextlib.suppress(FileNotFoundError):
         for line in path.read_text().splitlines():
             with contextlib.suppress(ValueError):  # a full disk can cut a line short

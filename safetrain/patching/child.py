@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from safetrain.patching.imports import when_imported, when_keras_is_imported
+from safetrain.patching.imports import when_imported
 from safetrain.patching.journal import Journal
 from safetrain.patching.switch import Patch
 
@@ -32,10 +32,7 @@ def start() -> None:
         random.seed(seed)
         when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
 
-    def begin() -> None:
-        Patch(orders["options"], Journal(orders["journals"]))
-
-    when_keras_is_imported(begin)
+    Patch(orders["options"], Journal(orders["journals"]))
 
 
 def _step_aside(own_path: str | None) -> None:

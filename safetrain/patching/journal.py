@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from safetrain.leaks.cure_log import CureLog
 from safetrain.messages import tell
 from safetrain.report import Report
 
@@ -57,8 +58,11 @@ class Journal:
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
         calls = [{"model": model, "call": call, **entry} for (model, call), entry in list(self._calls.items())]
         fallbacks = [[*key, count] for key, count in list(self._fallbacks.items())]
+        cures = list(CureLog.current.summary().values()) if CureLog.current else []
         with contextlib.suppress(OSError):  # a run must not fail because its supervisor has gone
-            (draft := self._path.with_suffix(".draft")).write_text(json.dumps({"calls": calls, "fallbacks": fallbacks}))
+            (draft := self._path.with_suffix(".draft")).write_text(
+                json.dumps({"calls": calls, "fallbacks": fallbacks, "cures": cures})
+            )
             draft.replace(self._path)
 
 

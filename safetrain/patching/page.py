@@ -46,9 +46,15 @@ def render(script: str, code: int, limit: int | None, attempts: Sequence[Growth]
         pages.facts(facts),
         f'<div class="charts"><section><h2>Memory</h2>{chart}</section>',
         f"<section><h2>Time</h2>{whole.to_table()}</section></div>",
+        _cures(journals),
         _models(calls),
         _fallbacks(journals),
     )
+
+
+def _cures(journals: Sequence[Any]) -> str:
+    rows = [(sentence, line) for journal in journals[-1:] for sentence, line in journal["cures"]]
+    return "<h3>Leaks that were cured</h3>" + pages.table(["what was done", "where"], rows) if rows else ""
 
 
 def _models(calls: Sequence[Any]) -> str:

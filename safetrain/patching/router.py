@@ -116,21 +116,19 @@ class Router:
 
 
 class _Rewindable(Iterator[Any]):
-    """A generator that remembers its first batches, which Keras must get too if the call falls back."""
-
-    _MOST = 16
+    """A generator that remembers the batches before the first step, which Keras must get if the call falls back."""
 
     def __init__(self, generator: Iterator[Any]) -> None:
         self.generator, self.first = generator, list[Any]()
-        self._count = 0
+        self._meter: costs.Meter | None = None
 
     def __next__(self) -> Any:
-        batch = next(self.generator)
-        self._count += 1
-        if self._count <= self._MOST:
-            self.first.append(copy.deepcopy(batch))  # a generator may refill one buffer
-        else:
+        self._meter = self._meter or costs.Meter.current()  # later batches are read in another thread
+        if self._meter and self._meter.steps:
             self.first.clear()
+            return next(self.generator)
+        batch = next(self.generator)
+        self.first.append(copy.deepcopy(batch))  # a generator may refill one buffer
         return batch
 
 

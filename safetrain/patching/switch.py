@@ -1,4 +1,4 @@
-"""`patch`: turning the diversion of Keras's methods on and off."""
+"""`patch`: turns the cures, and the diversion of Keras's methods, on and off."""
 
 import contextlib
 import functools
@@ -6,7 +6,8 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from safetrain import metal, packages
-from safetrain.patching.imports import when_imported
+from safetrain.patching.curing import Curing
+from safetrain.patching.imports import when_imported, when_keras_is_imported
 from safetrain.patching.journal import Journal
 
 if TYPE_CHECKING:
@@ -16,10 +17,12 @@ _OF_ONE_MODEL = ("model", "train_step", "eval_step")
 
 
 class Patch:
-    """A patch in force. `undo()`, or the end of its `with` block, takes it back."""
+    """A patch in force. `undo()`, or the end of its `with` block, takes it back.
+
+    It imports nothing itself: each part begins once the program has imported what that part changes.
+    """
 
     def __init__(self, options: dict[str, Any], journal: Journal | None = None) -> None:
-        import keras
 
         # A script that patches for itself keeps the options of the command line around it.
         outer = _in_force[-1] if _in_force else None
@@ -27,16 +30,11 @@ class Patch:
         self._journal: Journal = journal or (outer._journal if outer else Journal())
         self._router: Router | None = None
         self._undo = contextlib.ExitStack()
-        if (backend := keras.backend.backend()) == "tensorflow":
-            from safetrain.loop import own_methods
-
-            def divert(package: str) -> None:
-                self._undo.enter_context(own_methods.by_default(self._route, package))
-
-            for package in packages.KERAS:
-                self._undo.callback(when_imported(package, functools.partial(divert, package)))
-        else:
-            self._journal.fell_back("every call", f"Keras is running on {backend}, and safetrain needs TensorFlow")
+        self.curing: Curing = outer.curing if outer else Curing(self._options.get("memory_limit", "auto"))
+        if outer is None:
+            _cures.enter_context(self.curing.in_force())
+        self._undo.callback(lambda: None if _in_force else _cures.close())
+        self._undo.callback(when_keras_is_imported(self._divert_keras))
         self._outer = outer if outer and outer._options == self._options else None
         _in_force.append(self)
         self._undo.callback(_in_force.remove, self)
@@ -53,6 +51,20 @@ class Patch:
     def __exit__(self, *exception: object) -> None:
         self.undo()
 
+    def _divert_keras(self) -> None:
+        import keras
+
+        if (backend := keras.backend.backend()) != "tensorflow":
+            self._journal.fell_back("every call", f"Keras is running on {backend}, and safetrain needs TensorFlow")
+            return
+        from safetrain.loop import own_methods
+
+        def divert(package: str) -> None:
+            self._undo.enter_context(own_methods.by_default(self._route, package))
+
+        for package in packages.KERAS:
+            self._undo.callback(when_imported(package, functools.partial(divert, package)))
+
     def _route(self, model: Any, name: str) -> Any:
         if self._outer in _in_force:
             return self._outer._route(model, name)
@@ -64,10 +76,11 @@ class Patch:
 
 
 _in_force: list[Patch] = []
+_cures = contextlib.ExitStack()
 
 
 def patch(**trainer_options: Any) -> Patch:
-    """Send Keras's `fit`, `evaluate`, `predict` and `*_on_batch` to safetrain, for every model, from now on.
+    """Cure TensorFlow's leaks, and send Keras's `fit`, `evaluate`, `predict` and `*_on_batch` to safetrain from now on.
 
     Each model gets one `SafeTrainer` with these options, which dies with it. A call that safetrain can't serve goes to
     Keras's own method, and a line says so. With `checkpoint_dir`, the process's fits are saved and resumed in order.

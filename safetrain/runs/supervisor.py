@@ -72,7 +72,8 @@ class Supervisor:
                     return code
                 monitor.tree.kill()  # whatever the script left running would count against the next attempt
                 # A guard inside knows what the script was doing. If it stopped the script itself, it has said so.
-                cause = (dead_end(notes) or seen.text or monitor.growth.describe()) if killed_because else ""
+                named = dead_end(notes) or "".join(notes["cause"][-1:])
+                cause = (named or seen.text or monitor.growth.describe()) if killed_because else ""
                 tell(f"the script ended early: {reason.rstrip('.')}. {cause}".rstrip())
                 if self._restarts is None or self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
                     return code

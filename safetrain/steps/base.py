@@ -19,6 +19,7 @@ from safetrain.distribute.replicas import Replicas
 from safetrain.distribute.workers import Workers
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit, Options
+from safetrain.tracing.plans import Plan
 from safetrain.tracing.rewrites import catalogue, xla_clusters
 from safetrain.tracing.trace import Trace
 
@@ -57,7 +58,9 @@ class Step(abc.ABC):
         self.name, self.options, self.replicas = name, options, replicas
         self.workers = replicas.workers if replicas else Workers()
         self.device, self._draws = Device.current(), Draws()
-        self.rewrites = self._possible_rewrites(may_compile=options.resumable or xla_clusters.has_room())
+        self.rewrites = self._possible_rewrites(may_compile=xla_clusters.has_room())
+        self.fuses_products: bool | None = None
+        """What its first trace has decided, so that all round alike."""
 
     def __call__(self, batch: Any) -> Any:
         """Run the step on one batch, eagerly or in a trace."""
@@ -154,9 +157,10 @@ class Step(abc.ABC):
     def steps_per_execution(self) -> int:
         return 1
 
-    def pin_rewrites(self, saved: catalogue.Choice) -> None:
-        """Adopt a checkpoint's rewrites, but for those that the options or the devices now rule out."""
-        self.rewrites = saved.within(self._possible_rewrites(may_compile=True))
+    def pin(self, saved: Plan) -> None:
+        """Trace as a checkpoint's run did, but without the rewrites that the options or the device now rule out."""
+        self.fuses_products = saved.fuses_products
+        self.rewrites = saved.allowed_rewrites.within(self._possible_rewrites(may_compile=True))
 
     def _possible_rewrites(self, *, may_compile: bool) -> catalogue.Choice:
         """Return the rewrites that the options and the device allow."""
@@ -167,7 +171,9 @@ class Step(abc.ABC):
         return catalogue.Choice(catalogue.NAMES, may_compile and has_xla)
 
     def _new_trace(self, layout: Layout, jit: Jit) -> Trace:
-        return Trace(self, layout, jit, self.device, resumable=self.options.resumable, rewrites=self.rewrites)
+        trace = Trace(self, layout, jit, self.device, fuses_products=self.fuses_products, rewrites=self.rewrites)
+        self.fuses_products = trace.fuses_products
+        return trace
 
     def eager_reason(self) -> str | None:
         """Return why the step isn't traced, if it isn't."""

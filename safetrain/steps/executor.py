@@ -49,7 +49,7 @@ class Executor:
 
     def __init__(self, step: Step, planner: Planner, fuses: Callable[[Trace], bool], *, collect: bool) -> None:
         self._step, self._planner, self._fuses, self._collect = step, planner, fuses, collect
-        self._programs = ProgramCache(planner.admit, collect=collect)
+        self._programs = ProgramCache(planner.admit, (step.name, step.options.max_traces), collect=collect)
         self._just_failed = False
 
     def run(self, trace: Trace, chunk: Chunk, xla: bool) -> Outputs:

@@ -25,6 +25,7 @@ from safetrain.tracing.cache import TraceCache
 from safetrain.tracing.options import Jit
 from safetrain.tracing.planner import Planner
 from safetrain.tracing.plans import Plan
+from safetrain.tracing.program_cache import count_layout
 from safetrain.tracing.programs import can_fuse
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace, is_static
@@ -98,6 +99,9 @@ class Runner:
             self._planner.choose_graph("XLA isn't tried on a batch that is split")
         if self._saved_plan:
             self._planner.pin(self._saved_plan)
+        for trace, layout in zip(traces, layouts, strict=True):  # now, so that a restored fit counts as it did
+            if self._planner.jit.forced:
+                count_layout(self._step.name, trace, layout, self._options.max_traces)
         self._capacity = layouts[0].capacity if self._fuses(main) else 1
 
     def refresh(self, moment: Moment) -> None:
@@ -244,13 +248,14 @@ class Runner:
             split=self._sizer.latest,
             rewrites=tuple(name for name in allowed.names if any(name in each.rewrites for each in running)),
             allowed_rewrites=allowed,
+            fuses_products=self._step.fuses_products is not False,
             rows_in_a_part=self._sizer.rows_in_a_part(),
         )
 
     @contextlib.contextmanager
     def following(self, saved: Plan) -> Iterator[None]:
         """Follow a checkpoint's plan for the length of a resumed fit. Enter this before anything is traced."""
-        self._step.pin_rewrites(saved.allowed_rewrites)
+        self._step.pin(saved)
         self._saved_plan = saved
         try:
             with self._sizer.pinned(saved.rows_in_a_part):

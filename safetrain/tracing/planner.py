@@ -115,15 +115,18 @@ class Planner:
             self.choose_graph(obstacle)
         return obstacle is None
 
-    def admit(self, kept: int) -> bool:
-        """Tell whether an XLA program beyond those `kept` fits in the budgets, and say so once when it doesn't."""
+    def admit(self, kept: int, is_new: bool) -> bool:
+        """Tell whether an XLA program beyond those `kept` fits in the budgets, and say so once when it doesn't.
+
+        One that isn't new to the process takes no more memory.
+        """
         most = self._options.max_traces
         if kept >= most:
             if not self._said_shapes_ran_out:
                 self._said_shapes_ran_out = True
                 _warn(f"`{self._name}` has been compiled for {most} shapes (`max_traces`)", "pad to a few lengths")
             return False
-        if self.jit.forced:
+        if self.jit.forced or not is_new:
             return True
         if Budget.spent >= Budget.PROGRAMS and not self._pinned:
             self.choose_graph(f"this process has used its budget of {Budget.PROGRAMS} XLA programs")

@@ -50,6 +50,8 @@ class Plan:
     backoff: int = field(default=0, repr=False)
     """How many steps the next such failure adds to `fallback_steps`. Each sound step under XLA takes one off."""
     allowed_rewrites: Choice = field(default=Choice(), repr=False)
+    fuses_products: bool = field(default=True, repr=False)
+    """Whether TensorFlow may fuse matrix products with their biases."""
     rows_in_a_part: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
     """For each layout that is split."""
 
@@ -76,6 +78,7 @@ class Plan:
             "distrust": self.backoff,
             "rewrites": list(self.allowed_rewrites.names),
             "rewrites compile": self.allowed_rewrites.compiles,
+            "fuses products": self.fuses_products,
             "split": dict(self.rows_in_a_part),
         }
 
@@ -90,6 +93,7 @@ class Plan:
             fallback_steps=stored.get("detour", 0),
             backoff=stored.get("distrust", 0),
             allowed_rewrites=Choice(tuple(stored.get("rewrites", ())), stored.get("rewrites compile", False)),
+            fuses_products=stored.get("fuses products", True),
             rows_in_a_part=stored.get("split", {}),
         )
 

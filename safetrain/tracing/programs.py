@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from safetrain._private import graphs
 from safetrain.data.buffers import padded
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import STACK_BATCHES, Layout, LeafSpec, stack_capacity
+from safetrain.tracing import shared_programs
 from safetrain.tracing.devices import on_the_gpu
 from safetrain.tracing.prologue import PrologueSplit
 from safetrain.tracing.trace import Trace, components
@@ -90,8 +91,14 @@ class Program:
         specs = [
             (spec._replace(shape=(self._capacity, *spec.shape)) if stacked else spec).type_spec() for spec in specs
         ]
-        function = tf.function(block, autograph=False, jit_compile=is_compiled_whole or None)
-        self._function = function.get_concrete_function(tf.TensorSpec([2], tf.int32), *specs)
+        key = sharing_key(trace, layout, stacked, guards, collect) if xla else None
+        if (shared := key and shared_programs.find(key)) is None:
+            function = tf.function(block, autograph=False, jit_compile=is_compiled_whole or None)
+            self._function = function.get_concrete_function(tf.TensorSpec([2], tf.int32), *specs)
+            graphs.claim(self._function, graphs.PROGRAM)
+            shared = key and shared_programs.keep(key, self._function, trace.function.captured_inputs)
+        self._shared: Any = shared
+        self._captured = trace.function.captured_inputs if shared else []
 
     def __call__(self, chunk: Chunk) -> list[Any] | Undone:
         # In place, for the chunk's other blocks too.
@@ -100,12 +107,22 @@ class Program:
         elif self._capacity and chunk.tensors and len(chunk.tensors[0]) < self._capacity:
             chunk.tensors[:] = [graphs.adopt(padded(np.asarray(each), self._capacity)) for each in chunk.tensors]
         bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
-        outputs = graphs.call_flat(self._function, [bounds, *components(chunk.tensors)])
+        arguments = [bounds, *components(chunk.tensors)]
+        if self._shared:
+            outputs = self._shared.pack(self._shared(arguments, self._captured))
+        else:
+            outputs = graphs.call_flat(self._function, arguments)
         self.has_run = True
         if not self._can_fail:
             return outputs
         retry = int(outputs[-1].numpy())
         return outputs[:-1] if retry < 0 else Undone(retry)
+
+
+def sharing_key(trace: Trace, layout: Layout, stacked: bool, guards: Guards, collect: bool) -> Hashable:
+    """Return all that decides what an XLA program computes; or None, if the trace's programs can't be shared."""
+    how = tuple(layout.specs), repr(trace.output_specs), stacked, guards, collect, bool(trace.verdict.prologue)
+    return trace.exact_digest and (trace.exact_digest, *how, trace.device, graphs.requested_device())
 
 
 def can_fuse(trace: Trace, collect: bool) -> bool:

@@ -13,7 +13,8 @@ from safetrain._private import caches, graphs
 from safetrain.data import nests
 from safetrain.data.layout import Layout, StaticLeaf
 from safetrain.fingerprints import computation
-from safetrain.tracing import xla_guards, xla_rule
+from safetrain.fingerprints.programs import exact_digest
+from safetrain.tracing import shared_programs, xla_guards, xla_rule
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 from safetrain.tracing.rewrites.catalogue import Choice, rewriting
@@ -53,11 +54,13 @@ class Trace:
         device: Device,
         *,
         differentiable: bool = False,
-        resumable: bool = False,
+        fuses_products: bool | None = None,
         rewrites: Choice | None = None,
     ) -> None:
         collect_dropped_traces()
-        self.layout, self.device, self._resumable = layout, device, resumable
+        self.layout, self.device, self.jit = layout, device, jit
+        self.fuses_products = fuses_products
+        """Whether TensorFlow may fuse its matrix products with their biases. None leaves that to the process's room."""
         self.verdict = xla_rule.XlaVerdict()
         self.is_ruined_by_xla = False
         """Whether XLA is forced on a step that it makes far slower."""
@@ -104,6 +107,21 @@ class Trace:
         return computation.digest(self.graph)
 
     @functools.cached_property
+    def exact_digest(self) -> bytes | None:
+        """A checksum that traces with interchangeable XLA programs share; None if its program would hold state."""
+        return exact_digest(self.function) if shared_programs.can_be_shared(self.function) else None
+
+    @functools.cached_property
+    def can_draw_as_xla_does(self) -> bool:
+        return xla_guards.can_draw_as_xla_does(self.graph)
+
+    @functools.cached_property
+    def graph_guards(self) -> xla_guards.Guards:
+        """What it needs on the plain graph, to give the numbers of its own plan."""
+        swaps = self.jit is Jit.LIKE_KERAS and any(map(xla_guards.is_swappable, graphs.all_ops(self.graph)))
+        return xla_guards.Guards.XLA_DRAWS if swaps else xla_guards.Guards.NONE
+
+    @functools.cached_property
     def written_variables(self) -> list[tf.Variable]:
         return graphs.written_variables(self.function)
 
@@ -121,10 +139,8 @@ class Trace:
         self._is_tensor = [leaf is not None for leaf in leaves]
         outputs = [_output(leaf) for leaf in leaves if leaf is not None]
         graph = tf.compat.v1.get_default_graph()
-        if not (
-            self._resumable or self.device.is_gpu
-        ):  # a restarted process has seen other shapes, and must round alike
-            caches.bound_fused_shapes(graph)
+        if not self.device.is_gpu:
+            self.fuses_products = caches.bound_fused_shapes(graph, self.fuses_products)
         if jit is Jit.AUTO:
             self.verdict = xla_rule.judge(graph, on_cpu=not self.device.is_gpu)
         self.is_ruined_by_xla = jit.forced and not self.device.is_gpu and xla_rule.is_ruinous_on_a_cpu(graph)

@@ -34,6 +34,8 @@ class Guards(enum.Flag):
     VALUES = enum.auto()
     """It fails a step on which the graph might give other values. This holds only for the ops in `xla_ops`."""
     ALL = DRAWS | ERRORS | VALUES
+    XLA_DRAWS = enum.auto()
+    """The other way round: a copy for the plain graph draws the uniform numbers that XLA would."""
 
 
 def guards_for(jit: Jit, device: Device) -> Guards:
@@ -96,6 +98,8 @@ def apply(op: tf.Operation, inputs: Sequence[tf.Tensor], guards: Guards) -> list
     """Add a copy of `op` to the current graph, in a form that loses no bad value."""
     if Guards.DRAWS in guards and is_swappable(op):
         return [_uniform_as_on_the_graph(op, *inputs)]
+    if Guards.XLA_DRAWS in guards and is_swappable(op):
+        return [_uniform_as_under_xla(*inputs)]
     if Guards.VALUES not in guards:
         return graphs.copy_op(op, inputs)
     if op.type == "Cast" and inputs[0].dtype == tf.bool and op.outputs[0].dtype != tf.bool:
@@ -233,6 +237,28 @@ def _widened(values: tf.Tensor) -> tf.Tensor:
 def is_swappable(op: tf.Operation) -> bool:
     """Tell whether an op is a draw that `apply` can make give the graph's numbers."""
     return op.type == "StatelessRandomUniformV2" and op.outputs[0].dtype == tf.float32
+
+
+def can_draw_as_xla_does(graph: tf.Graph) -> bool:
+    """Tell whether a copy with `Guards.XLA_DRAWS` draws all the random numbers that XLA would."""
+    ops = list(graphs.all_ops(graph))
+    draws = [
+        op for op in ops if ("Random" in op.type or "Rng" in op.type) and op.type != "StatelessRandomGetKeyCounter"
+    ]
+    others = (
+        "StatelessMultinomial",
+        "StatelessShuffle",
+        "StatelessTruncatedNormal",
+        *(("Case", "StatelessCase") if draws else ()),
+    )
+    return all(map(is_swappable, draws)) and not any(op.type.startswith(others) for op in ops)
+
+
+def _uniform_as_under_xla(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, algorithm: tf.Tensor) -> tf.Tensor:
+    bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=shape, key=key, counter=counter, alg=algorithm, dtype=tf.uint32
+    )
+    return tf.cast(tf.bitwise.right_shift(bits, 9), tf.float32) * 2.0**-23
 
 
 def _uniform_as_on_the_graph(

@@ -63,7 +63,7 @@ class Splitter:
             return self._open.pack(tf.nest.pack_sequence_as(structure, outputs, expand_composites=True))
 
         # The copied ops have lost their marks, and must get none from the shapes that this process has seen.
-        trace = Trace(body, layout, jit if jit.forced else Jit.OFF, self._open.device, resumable=True)
+        trace = Trace(body, layout, jit if jit.forced else Jit.OFF, self._open.device, fuses_products=True)
         trace.rewrites = self._open.rewrites
         return trace
 

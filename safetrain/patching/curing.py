@@ -1,0 +1,50 @@
+"""Keeps the cures on while any patch is in force, and says at the end what they did."""
+
+import atexit
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from safetrain import packages
+from safetrain.leaks.cure_log import Cure, CureLog
+from safetrain.memory import Size
+from safetrain.messages import tell
+from safetrain.patching.imports import when_imported
+
+
+class Curing:
+    """The cures of one process. They begin once TensorFlow has been imported."""
+
+    def __init__(self, memory_limit: Size | None) -> None:
+        self.log = CureLog()
+        self._memory_limit, self._started, self._pid = memory_limit, time.monotonic(), os.getpid()
+        self._said: set[Cure] = set()
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        with self._undo as undo:
+            undo.callback(self.tell_what_is_new)
+            undo.callback(atexit.unregister, atexit.register(self.tell_what_is_new))
+            undo.enter_context(self.log.recording())
+            undo.callback(when_imported("tensorflow", self._begin))
+            yield
+
+    def tell_what_is_new(self) -> None:
+        """Print a line for each cure that has acted, and hasn't had one."""
+        for cure, (sentence, line) in self.log.summary().items() if os.getpid() == self._pid else ():
+            if cure not in self._said:
+                self._said.add(cure)
+                tell(f"cured{' at ' * bool(line)}{line}: {sentence}.")
+
+    def _begin(self) -> None:
+        from safetrain.cures.switch import Cures
+        from safetrain.doctor.lookout import Lookout
+
+        lookout = Lookout(self._memory_limit)
+        cures = Cures(self._started, lookout.look)
+        self._undo.enter_context(cures.in_force())
+        self._undo.callback(lookout.close)
+        for package in packages.KERAS:
+            self._undo.callback(when_imported(package, cures.note_import))
