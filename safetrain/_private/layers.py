@@ -9,12 +9,12 @@ from safetrain._private.access import Module, needed, optional
 backend = Module("keras.src.backend")
 network_ops = Module("tensorflow.python.ops.gen_nn_ops")
 
-Place = tuple[Any, str]
+PatchTarget = tuple[Any, str]
 """A class or a module, and the name of a function in it."""
 
 
 @optional(())
-def in_the_back_end(name: str) -> tuple[Place, ...]:
+def in_the_back_end(name: str) -> tuple[PatchTarget, ...]:
     """Return where the layers find one of the back end's network functions, such as `gelu`."""
     module = getattr(backend.imported, "ops", backend.imported).nn  # Keras 3.12 has no `ops` there
     getattr(module, name)
@@ -22,14 +22,14 @@ def in_the_back_end(name: str) -> tuple[Place, ...]:
 
 
 @optional(())
-def convolution_gradients() -> tuple[Place, ...]:
+def convolution_gradients() -> tuple[PatchTarget, ...]:
     """Return where the gradient of a convolution finds the ops for its images and for its filter."""
     names = "conv2d_backprop_input", "conv2d_backprop_filter"
     return tuple((network_ops.imported, name) for name in names if getattr(network_ops.imported, name))
 
 
 @optional(())
-def depthwise_filter_gradient() -> tuple[Place, ...]:
+def depthwise_filter_gradient() -> tuple[PatchTarget, ...]:
     """Return where the gradient of a depthwise convolution finds the op for its filter."""
     getattr(network_ops.imported, name := "depthwise_conv2d_native_backprop_filter")
     return ((network_ops.imported, name),)

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from safetrain.data import pipeline
 from safetrain.data.batches import as_tensor
+from safetrain.data.block_shuffle import BlockShuffle
 from safetrain.data.chunks import Chunk
-from safetrain.data.lanes import Lanes
 from safetrain.data.layout import Layout
 from safetrain.data.shares import Sharing
 from safetrain.data.source import ResumePoint, Source, SourceIdentity, SourceMemory
@@ -109,7 +109,7 @@ class ArraySource(Source):
 
     def resume(self, to: ResumePoint) -> None:
         """Go on in the checkpoint's order, even if the data has since moved to another kind of storage."""
-        saved = Lanes(*to.state["lanes"]) if "lanes" in to.state else None
+        saved = BlockShuffle(*to.state["lanes"]) if "lanes" in to.state else None
         if saved != self._lanes and not to.is_final:
             if saved is None:
                 tell("this run began by shuffling single rows, and goes on so. A new run would read its file faster.")
@@ -137,7 +137,7 @@ class ArraySource(Source):
         self._iterator = self._one_pass = None  # joins the prefetching thread
         del self._loader, self._cuts, self._table
 
-    def _shuffle_by(self, lanes: Lanes | None) -> None:
+    def _shuffle_by(self, lanes: BlockShuffle | None) -> None:
         batch_size, shuffle, seed, drop_remainder, sharing = self._how
         self._iterator = None
         self._lanes, table = lanes, self._table.prepared(lanes or self._shuffled)

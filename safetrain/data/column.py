@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safetrain.data.lanes import Lanes
+from safetrain.data.block_shuffle import BlockShuffle
 from safetrain.data.layout import LeafSpec
 
 Rows = np.ndarray | slice
@@ -22,7 +22,7 @@ class Column(abc.ABC):
     def __len__(self) -> int:
         return self.spec.shape[0] or 0
 
-    def batch_form(self, rows: int | None) -> LeafSpec:
+    def batch_spec(self, rows: int | None) -> LeafSpec:
         """Return the spec of a batch of this many rows."""
         return self.spec._replace(shape=(rows, *self.spec.shape[1:]))
 
@@ -46,11 +46,11 @@ class Column(abc.ABC):
         """The bytes that the user's array takes of the process's memory, under its id, if that is known."""
         return {}
 
-    def prepared(self, rows: range, order: Lanes | bool) -> "Column":
+    def prepared(self, rows: range, order: BlockShuffle | bool) -> "Column":
         """Return a column from which one thread can read `rows` efficiently.
 
         Args:
-            order: How the rows will be read: by `Lanes`, shuffled row by row (True), or in sequence (False).
+            order: How the rows will be read: by `BlockShuffle`, shuffled row by row (True), or in sequence (False).
         """
         return self
 
@@ -67,4 +67,4 @@ class Column(abc.ABC):
 
     def assemble(self, parts: Sequence[tf.Tensor], rows: int | None) -> Any:
         """Make one batch from the components that `gather` returned, eagerly or in a graph."""
-        return parts[0] if tf.executing_eagerly() else tf.ensure_shape(parts[0], self.batch_form(rows).shape)
+        return parts[0] if tf.executing_eagerly() else tf.ensure_shape(parts[0], self.batch_spec(rows).shape)

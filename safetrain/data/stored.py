@@ -6,10 +6,10 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from safetrain.data.block_shuffle import WINDOW_BYTES, BlockShuffle
 from safetrain.data.buffers import Buffers
 from safetrain.data.column import Column, Rows
 from safetrain.data.dtypes import batch_dtype
-from safetrain.data.lanes import WINDOW_BYTES, Lanes
 from safetrain.data.layout import STACK_BYTES, LeafSpec
 from safetrain.data.storage import Storage
 
@@ -24,7 +24,7 @@ class StoredColumn(Column):
         self._storage, self._buffers = storage, Buffers()
         self._dtype = batch_dtype(storage.sample, storage.name, cast)
         self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=storage.shape)
-        self._row_bytes = max(1, self.batch_form(1).nbytes)
+        self._row_bytes = max(1, self.batch_spec(1).nbytes)
         self._cache: _RunCache | None = None
 
     @property
@@ -35,7 +35,7 @@ class StoredColumn(Column):
     def held_bytes(self) -> int:
         return self._cache.rows * self._row_bytes if self._cache else 0
 
-    def prepared(self, rows: range, order: Lanes | bool) -> Column:
+    def prepared(self, rows: range, order: BlockShuffle | bool) -> Column:
         if self._storage.reads_any_row:
             return self
         chunk, nbytes = self._storage.chunk_rows, len(rows) * self._row_bytes

@@ -12,9 +12,9 @@ import tensorflow as tf
 from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data import nests
 from safetrain.data.batches import text_bytes
+from safetrain.data.block_shuffle import BlockShuffle
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import column_of, is_array
-from safetrain.data.lanes import Lanes
 from safetrain.data.layout import NOTHING, Layout
 from safetrain.data.storage import RAGGED_ADVICE
 from safetrain.data.weights import ClassWeightColumn, ClassWeights, one_for_each_output
@@ -61,7 +61,7 @@ class Table:
         return [leaf for leaf in self.leaves if leaf is not None]
 
     def layout(self, rows: int | None) -> Layout:
-        return Layout(self.tree, tuple(NOTHING if leaf is None else leaf.batch_form(rows) for leaf in self.leaves))
+        return Layout(self.tree, tuple(NOTHING if leaf is None else leaf.batch_spec(rows) for leaf in self.leaves))
 
     def weighted(self, weights: ClassWeights) -> "Table":
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(nests.unflatten(self.tree, self.leaves))
@@ -69,12 +69,12 @@ class Table:
         leaves, tree = nests.flatten((x, y, ClassWeightColumn(y, sample_weight, weights)))
         return replace(self, tree=tree, leaves=leaves)
 
-    def lanes(self) -> Lanes | None:
+    def lanes(self) -> BlockShuffle | None:
         """Return how to shuffle these rows, unless they can be shuffled one by one."""
         chunked = [chunking for column in self.columns if (chunking := column.chunking)]
-        return Lanes.of(len(self.rows), sum(size for size, _ in chunked), max(chunked)[1]) if chunked else None
+        return BlockShuffle.of(len(self.rows), sum(size for size, _ in chunked), max(chunked)[1]) if chunked else None
 
-    def prepared(self, order: Lanes | bool) -> "Table":
+    def prepared(self, order: BlockShuffle | bool) -> "Table":
         """Return a table for one thread to read: by lanes, shuffled row by row, or in turn."""
         return replace(self, leaves=[None if leaf is None else leaf.prepared(self.rows, order) for leaf in self.leaves])
 
@@ -91,8 +91,8 @@ class Table:
         return self.first(at), replace(self, rows=self.rows[at:])
 
     def fingerprint(self) -> str:
-        row_bytes = sum(column.batch_form(1).nbytes if column.spec.dense else 1024 for column in self.columns)
-        specs = ", ".join(str(column.batch_form(len(self.rows))) for column in self.columns)
+        row_bytes = sum(column.batch_spec(1).nbytes if column.spec.dense else 1024 for column in self.columns)
+        specs = ", ".join(str(column.batch_spec(len(self.rows))) for column in self.columns)
         rows = sample_rows(self.rows, row_bytes)
         return f"{specs} with checksum {digest(part for column in self.columns for part in column.sample(rows))}"
 
@@ -101,7 +101,7 @@ class Table:
         texts = [column for column in self.columns if column.spec.dense and column.spec.dtype == tf.string]
         if not texts:
             return 0
-        rows = sample_rows(self.rows, sum(column.batch_form(1).nbytes for column in texts))
+        rows = sample_rows(self.rows, sum(column.batch_spec(1).nbytes for column in texts))
         parts = [part for column in texts for part in column.sample(rows)]
         return text_bytes(parts) * batch_size // max(1, len(parts[0]))
 
@@ -118,7 +118,7 @@ class Order:
     """The rows of each pass: a pure function of the seed and the pass, so that a resumed run finds its place."""
 
     def __init__(
-        self, rows: range, batch_size: int, shuffle: bool | str, seed: int, lanes: Lanes | None = None
+        self, rows: range, batch_size: int, shuffle: bool | str, seed: int, lanes: BlockShuffle | None = None
     ) -> None:
         self._lanes = lanes
         self._rows, self._batch_size, self._shuffle, self._seed = rows, batch_size, shuffle, seed

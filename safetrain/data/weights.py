@@ -9,9 +9,9 @@ import numpy as np
 from safetrain._private import editions
 from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data import nests
+from safetrain.data.block_shuffle import BlockShuffle
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import as_numpy
-from safetrain.data.lanes import Lanes
 from safetrain.data.layout import LeafSpec
 
 
@@ -66,7 +66,7 @@ class ClassWeightColumn(Column):
         self._labels, self._by_sample, self._weights = labels, by_sample, weights
         self.spec = LeafSpec.of(np.empty(0, editions.floatx()))._replace(shape=labels.spec.shape[:-1] or (len(labels),))
 
-    def prepared(self, rows: range, order: Lanes | bool) -> Column:
+    def prepared(self, rows: range, order: BlockShuffle | bool) -> Column:
         by_sample = None if self._by_sample is None else self._by_sample.prepared(rows, order)
         return ClassWeightColumn(self._labels.prepared(rows, order), by_sample, self._weights)
 

@@ -20,7 +20,7 @@ from safetrain.memory.watchdog import TreeMonitor
 from safetrain.runs.child import Outcome, ProcessContext
 from safetrain.runs.errors import ChildCrashedError, ChildKilledError, ChildTimeoutError
 from safetrain.runs.launch import Child
-from safetrain.runs.parcel import Payload
+from safetrain.runs.payload import Payload
 
 _SECONDS_TO_EXIT = 10.0
 _SECONDS_TO_SAVE = 60.0

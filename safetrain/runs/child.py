@@ -21,7 +21,7 @@ import numpy as np
 
 from safetrain.memory.tree import ProcessTree
 from safetrain.runs.errors import TransferError
-from safetrain.runs.parcel import Payload, pack, unpack
+from safetrain.runs.payload import Payload, pack, unpack
 
 RESULT_ADVICE = (
     "Return plain data instead: numbers, arrays, or `trainer.snapshot()` to restore into a model built by the caller."

@@ -22,7 +22,7 @@ from safetrain.runs.attempt import Attempt
 from safetrain.runs.child import RESULT_ADVICE, Outcome, ProcessContext, describe
 from safetrain.runs.errors import ChildTraceback, TransferError
 from safetrain.runs.launch import start_child
-from safetrain.runs.parcel import Payload, pack, unpack
+from safetrain.runs.payload import Payload, pack, unpack
 from safetrain.runs.restarts import Restarts
 
 _Arguments = ParamSpec("_Arguments")

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from safetrain import SafeTrainer, safe_dataset, shards
 from safetrain.data import lanes, stored
+from safetrain.data.block_shuffle import BlockShuffle
 from safetrain.data.inputs import Batching, data_of, open_feed
-from safetrain.data.lanes import Lanes
 from safetrain.data.shares import Sharing
 from safetrain.data.table import Table
 from tests.data.test_data import epoch_rows
@@ -136,12 +136,12 @@ def test_text_and_missing_numbers_are_read_as_from_a_whole_table():
 @settings(max_examples=25)
 @given(rows=st.integers(1, 3000), start=st.integers(0, 50), count=st.integers(1, 40), run=st.integers(2, 70))
 def test_lanes_visit_each_row_once(rows, start, count, run):
-    order = Lanes(min(count, rows), run).order(range(start, start + rows), np.random.RandomState(0))
+    order = BlockShuffle(min(count, rows), run).order(range(start, start + rows), np.random.RandomState(0))
     assert sorted(order) == list(range(start, start + rows))
 
 
 def test_the_order_of_lanes_is_that_which_checkpoints_count_on():
-    assert Lanes(3, 4).order(range(2, 12), np.random.RandomState(0)).tolist() == [6, 4, 8, 5, 2, 10, 3, 11, 7, 9]
+    assert BlockShuffle(3, 4).order(range(2, 12), np.random.RandomState(0)).tolist() == [6, 4, 8, 5, 2, 10, 3, 11, 7, 9]
 
 
 @pytest.mark.parametrize("chunk_rows", [None, 16, 50, 128])

@@ -75,7 +75,7 @@ def test_each_predict_draws_anew():
     assert len(np.unique([trainer.predict(dataset, verbose=0) for _ in range(2)])) == 42
 
 
-def test_a_generator_in_a_closure_is_seeded_for_each_batch_and_its_race_is_warned_of():
+def test_a_generator_in_a_closure_is_seeded_for_each_batch_and_its_race_is_warned_of(forked_workers):
     def made(**options):
         rng = np.random.default_rng(0)
 

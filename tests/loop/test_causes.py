@@ -164,7 +164,7 @@ def test_data_that_leaves_no_room_is_named():
     assert "mmap_mode" in said
 
 
-def test_auto_counts_the_worker_processes(monkeypatch):
+def test_auto_counts_the_worker_processes(forked_workers, monkeypatch):
     tree, kept = ProcessTree(os.getpid()), []
     limit_with_room_for(0)  # frees what earlier tests have left
     total = tree.usage(exact=True) + 400 * MIB

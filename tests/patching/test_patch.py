@@ -24,12 +24,16 @@ QUIET = {"shuffle": False, "verbose": 0}
 
 
 def all_six(model):
+    def afresh(method):
+        model.reset_metrics()  # Keras 3.12 carries them over into these methods
+        return method(X, Y)
+
     return [
         model.fit(X, Y, epochs=2, batch_size=4, validation_split=0.25, **QUIET).history,
         model.evaluate(X, Y, verbose=0),
         model.predict(X, verbose=0),
-        model.train_on_batch(X, Y),
-        model.test_on_batch(X, Y),
+        afresh(model.train_on_batch),
+        afresh(model.test_on_batch),
         model.predict_on_batch(X),
     ]
 

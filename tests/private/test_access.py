@@ -27,7 +27,7 @@ def test_a_fit_goes_on_without_a_name_that_serves_only_a_cure(monkeypatch):
     monkeypatch.delattr(pywrap_tfe, "TFE_ClearScalarCache")
     with pytest.warns(SafeTrainWarning, match="TFE_ClearScalarCache.*Training goes on") as caught:
         assert len(SafeTrainer(linear()).fit(*data(), epochs=3, verbose=0).epoch) == 3
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(SafeTrainWarning) == 1
 
 
 def test_a_whole_module_that_serves_only_a_cure_may_go(monkeypatch):

@@ -12,7 +12,7 @@ from keras import layers
 
 from safetrain import SafeTrainer
 from safetrain._private import graphs
-from safetrain.runs import parcel
+from safetrain.runs import payload
 from safetrain.tracing import programs
 from safetrain.tracing.devices import Device
 from tests.trainer import test_parity
@@ -152,14 +152,14 @@ def test_auto_falls_back_when_xla_runs_out_of_memory(monkeypatch):
     assert "ResourceExhaustedError" in plan_of_a_step_function(100_000).reason
 
 
-def test_a_parcel_lets_gpu_memory_grow_before_it_starts_the_runtime(monkeypatch):
+def test_a_payload_lets_gpu_memory_grow_before_it_starts_the_runtime(monkeypatch):
     grown = []
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: ["a GPU"])
     monkeypatch.setattr(tf.config.experimental, "set_memory_growth", lambda gpu, grows: grown.append(gpu))
-    parcel.unpack(parcel.pack([X, tf.float32, layers.Dense])[0])
+    payload.unpack(payload.pack([X, tf.float32, layers.Dense])[0])
     assert not grown
     for value in (tf.ones(2), tf.Variable(1.0)):
-        parcel.unpack(parcel.pack([value])[0])
+        payload.unpack(payload.pack([value])[0])
     assert grown == ["a GPU"] * 2
 
 

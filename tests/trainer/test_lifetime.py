@@ -198,7 +198,7 @@ def test_compiling_again_and_again_is_flat_and_grows_if_each_slot_has_its_own_ke
     def mib_a_round():
         heap = []
         for _ in range(6):
-            model.compile("adam", "mse")
+            model.compile(keras.optimizers.Adam(name=None), "mse")  # numbered, which in Keras 3.12 isn't the default
             trainer.fit(X[:4], np.ones((4, 2)), verbose=0)
             heap.append(heap_mib())
         return statistics.median(np.diff(heap[1:]))

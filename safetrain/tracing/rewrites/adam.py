@@ -7,13 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_stock
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, elements, is_large, is_stock
 from safetrain.variables import raw
 
 _KINDS = (keras.optimizers.Adam, keras.optimizers.AdamW)
 
 
-def _apply(site: Site, _: Any, optimizer: Any, gradient: Any, variable: Any, learning_rate: Any) -> Any:
+def _apply(context: RewriteContext, _: Any, optimizer: Any, gradient: Any, variable: Any, learning_rate: Any) -> Any:
     weights = raw(variable)
     if not (
         is_stock(optimizer, _KINDS, "assign_add", "assign_sub")
@@ -23,7 +23,7 @@ def _apply(site: Site, _: Any, optimizer: Any, gradient: Any, variable: Any, lea
         and isinstance(optimizer.epsilon, float)
         and isinstance(gradient, (tf.Tensor, tf.IndexedSlices))
         and weights.dtype == gradient.dtype == tf.float32
-        and (is_large(elements(weights), 8) or site.stays_on_graph())
+        and (is_large(elements(weights), 8) or context.stays_on_graph())
     ):
         return NotImplemented
     first, second = map(raw, layers.adam_moments(optimizer, variable))

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from safetrain._private import layers
 from safetrain.tracing.rewrites import xla_clusters
-from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, is_large, is_plain, vjp
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, is_large, is_plain, vjp
 
 _NAME = "attention"
 
@@ -20,7 +20,7 @@ Settings = tuple[Callable[..., tf.Tensor], float, bool]
 
 
 def _apply(
-    site: Site,
+    context: RewriteContext,
     _: Any,
     query: Any,
     key: Any,
@@ -36,7 +36,7 @@ def _apply(
         is_plain(query, key, value)
         and query.shape.rank == key.shape.rank == value.shape.rank == 4
         and (mask is None or (isinstance(mask, tf.Tensor) and mask.dtype == tf.bool))
-        and site.can_compile(query, key, value, mask)
+        and context.can_compile(query, key, value, mask)
         and query.shape[::2] == key.shape[::2] == value.shape[::2]  # rows and heads
         and (mask is None or _broadcasts_to(mask.shape, [*query.shape[::2], query.shape[1], key.shape[1]]))
         and bias is None
@@ -51,7 +51,7 @@ def _apply(
     settings = (masking, key.shape[-1] ** -0.5 if scale is None else scale, is_causal)
     forward, backward = functools.partial(_forward, settings), functools.partial(_backward, settings)
     scores = tf.matmul(_swapped(query), _swapped(key), transpose_b=True)
-    return _swapped(site.with_gradient(_NAME, forward, backward, [scores, mask])[0] @ _swapped(value))
+    return _swapped(context.with_gradient(_NAME, forward, backward, [scores, mask])[0] @ _swapped(value))
 
 
 def _broadcasts_to(shape: tf.TensorShape, scores: list[int]) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, elements, is_large, is_plain, is_stock
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, elements, is_large, is_plain, is_stock
 
 _NAME = "BatchNormalization"
 
 
-def _apply(site: Site, _: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
     if not (
         is_stock(layer, [keras.layers.BatchNormalization], "_moments")
         and is_plain(inputs)
@@ -22,7 +22,7 @@ def _apply(site: Site, _: Any, layer: Any, inputs: Any, training: Any = None, ma
         and not getattr(layer, "renorm", False)
         and isinstance(layer.epsilon, float)
         and elements(inputs) > inputs.shape[-1]
-        and (is_large(elements(inputs), 2) or site.stays_on_graph())
+        and (is_large(elements(inputs), 2) or context.stays_on_graph())
     ):
         return NotImplemented
     width = inputs.shape[-1]
@@ -33,7 +33,7 @@ def _apply(site: Site, _: Any, layer: Any, inputs: Any, training: Any = None, ma
     mean, variance = tf.convert_to_tensor(layer.moving_mean), tf.convert_to_tensor(layer.moving_variance)
     if training and layer.trainable:
         forward, backward = functools.partial(_forward, layer.epsilon), functools.partial(_backward, layer.epsilon)
-        outputs, batch_mean, unbiased = site.with_gradient(_NAME, forward, backward, [images, scale, offset])
+        outputs, batch_mean, unbiased = context.with_gradient(_NAME, forward, backward, [images, scale, offset])
         layer.moving_mean.assign(mean * layer.momentum + batch_mean * (1.0 - layer.momentum))
         layer.moving_variance.assign(variance * layer.momentum + unbiased * ((1.0 - layer.momentum) * (1 - 1 / rows)))
     else:

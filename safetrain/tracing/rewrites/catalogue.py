@@ -24,7 +24,7 @@ from safetrain.tracing.rewrites import (
     layer_norm,
     recurrent,
 )
-from safetrain.tracing.rewrites.site import Rewrite, Site
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext
 
 REWRITES = tuple(
     each.REWRITE
@@ -67,11 +67,14 @@ class Choice:
 
 
 @contextlib.contextmanager
-def rewriting(choice: Choice) -> Iterator[Site]:
+def rewriting(choice: Choice) -> Iterator[RewriteContext]:
     """Have the chosen rewrites act on the graph that is being traced, and on no other."""
-    site = Site(tf.compat.v1.get_default_graph(), choice.names, compiles=choice.compiles)
-    with scopes.patched(rewriting, _install) if choice.names else contextlib.nullcontext(), scopes.marked(Site, site):
-        yield site
+    context = RewriteContext(tf.compat.v1.get_default_graph(), choice.names, compiles=choice.compiles)
+    with (
+        scopes.patched(rewriting, _install) if choice.names else contextlib.nullcontext(),
+        scopes.marked(RewriteContext, context),
+    ):
+        yield context
 
 
 def _install() -> Callable[[], None]:
@@ -97,12 +100,12 @@ def _stand_in(rewrite: Rewrite, original: Callable[..., Any]) -> Callable[..., A
 
     @functools.wraps(original)  # it takes Keras's module too, which AutoGraph leaves alone
     def call(*args: Any, **kwargs: Any) -> Any:
-        site = scopes.mark(Site)
-        if site and rewrite.name in site.names and site.is_here() and _fits(rewrite, args, kwargs):
-            result = apply(site, original, *args, **kwargs)
+        context = scopes.mark(RewriteContext)
+        if context and rewrite.name in context.names and context.is_being_traced() and _fits(rewrite, args, kwargs):
+            result = apply(context, original, *args, **kwargs)
             if result is not NotImplemented:
-                site.used.add(rewrite.name)
-                site.needs_graph |= not rewrite.suits_xla
+                context.used.add(rewrite.name)
+                context.needs_graph |= not rewrite.suits_xla
                 return result
         return original(*args, **kwargs)
 

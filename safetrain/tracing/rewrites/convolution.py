@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from safetrain._private import layers
 from safetrain._private.counters import onednn_is_on
-from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_plain
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, elements, is_large, is_plain
 
 # The kernel is vectorised across the channels. For the filter's gradient, the batch's rows play that part.
 _LEAST_CHANNELS = 8
@@ -20,7 +20,7 @@ Margins = list[tuple[int, int]]
 
 
 def _apply(
-    site: Site,
+    context: RewriteContext,
     _: Any,
     images: Any,
     filters: Any,

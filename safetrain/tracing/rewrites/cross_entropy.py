@@ -8,13 +8,18 @@ import tensorflow as tf
 
 from safetrain._private import layers
 from safetrain.tracing.rewrites import xla_clusters
-from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, elements, is_large, is_plain
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, elements, is_large, is_plain
 
 _NAME = "cross-entropy"
 
 
 def _apply(
-    site: Site, original: Callable[..., Any], target: Any, output: Any, from_logits: Any = False, axis: Any = -1
+    context: RewriteContext,
+    original: Callable[..., Any],
+    target: Any,
+    output: Any,
+    from_logits: Any = False,
+    axis: Any = -1,
 ) -> Any:
     behind = layers.logits_behind(output)
     logits = output if behind is None else behind
@@ -23,13 +28,13 @@ def _apply(
         and is_plain(logits)
         and isinstance(target, tf.Tensor)
         and axis == -1
-        and site.can_compile(target, logits)
+        and context.can_compile(target, logits)
         and target.shape == logits.shape[:-1]
         and is_large(elements(logits), 8)
     ):
         return NotImplemented
     inputs = [tf.cast(target, tf.int64), logits]
-    return site.with_gradient(_NAME, functools.partial(_forward, original), _backward, inputs)[0]
+    return context.with_gradient(_NAME, functools.partial(_forward, original), _backward, inputs)[0]
 
 
 def _forward(original: Callable[..., Any], labels: tf.Tensor, logits: tf.Tensor) -> tuple[Tensors, Tensors]:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_plain
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, elements, is_plain
 
 _WIDEST_FAST_FILTER = 3
 # TensorFlow's kernel is vectorised across the channels.
@@ -18,7 +18,7 @@ _LEAST_CHANNELS = 32
 
 
 def _apply(
-    site: Site,
+    context: RewriteContext,
     original: Callable[..., Any],
     images: Any,
     filter_shape: Any,

@@ -9,16 +9,16 @@ import tensorflow as tf
 
 from safetrain.tracing import philox
 from safetrain.tracing.rewrites import xla_clusters
-from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_plain
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, elements, is_large, is_plain
 
 # A uniform float32 is the low 23 bits of a word, as a fraction of this.
 _ONE = 1 << 23
 
 
-def _apply(site: Site, _: Any, x: Any, rate: Any, seed: Any, noise_shape: Any = None) -> Any:
+def _apply(context: RewriteContext, _: Any, x: Any, rate: Any, seed: Any, noise_shape: Any = None) -> Any:
     if not (
         is_plain(x)
-        and site.can_compile(x)
+        and context.can_compile(x)
         and is_large(count := elements(x), 4)
         and isinstance(rate, float)
         and 0 < rate < 1

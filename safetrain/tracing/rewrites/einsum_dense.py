@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_plain, is_stock
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, elements, is_large, is_plain, is_stock
 
 
-def _apply(site: Site, _: Any, layer: Any, inputs: Any, training: Any = None) -> Any:
+def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: Any = None) -> Any:
     if not (
         is_stock(layer, [keras.layers.EinsumDense])
         and is_plain(inputs)

@@ -6,15 +6,15 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_plain
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, elements, is_large, is_plain
 
 _NAME = "GELU"
 
 
-def _apply(site: Site, original: Callable[..., Any], x: Any, approximate: Any = True) -> Any:
-    if not (is_plain(x) and isinstance(approximate, bool) and site.can_compile(x) and is_large(elements(x), 2)):
+def _apply(context: RewriteContext, original: Callable[..., Any], x: Any, approximate: Any = True) -> Any:
+    if not (is_plain(x) and isinstance(approximate, bool) and context.can_compile(x) and is_large(elements(x), 2)):
         return NotImplemented
-    return site.fused(_NAME, _gelu, (original, approximate), [x])
+    return context.fused(_NAME, _gelu, (original, approximate), [x])
 
 
 def _gelu(settings: tuple[Callable[..., Any], bool], x: tf.Tensor) -> tf.Tensor:

@@ -5,12 +5,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain.tracing.rewrites.site import Rewrite, Site, elements, is_large, is_plain, is_stock
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, elements, is_large, is_plain, is_stock
 
 _NAME = "LayerNormalization"
 
 
-def _apply(site: Site, _: Any, layer: Any, inputs: Any) -> Any:
+def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any) -> Any:
     if not (
         is_stock(layer, [keras.layers.LayerNormalization])
         and is_plain(inputs)
@@ -18,12 +18,12 @@ def _apply(site: Site, _: Any, layer: Any, inputs: Any) -> Any:
         and tf.nest.flatten(layer.axis) in ([-1], [inputs.shape.rank - 1])
         and not layer.rms_scaling
         and isinstance(layer.epsilon, float)
-        and site.can_compile(inputs)
+        and context.can_compile(inputs)
         and is_large(elements(inputs))
     ):
         return NotImplemented
     weights = [None if each is None else tf.convert_to_tensor(each) for each in (layer.gamma, layer.beta)]
-    return site.fused(_NAME, _normalise, layer.epsilon, [inputs, *weights])
+    return context.fused(_NAME, _normalise, layer.epsilon, [inputs, *weights])
 
 
 def _normalise(epsilon: float, x: tf.Tensor, gamma: tf.Tensor | None, beta: tf.Tensor | None) -> tf.Tensor:

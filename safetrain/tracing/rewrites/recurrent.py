@@ -14,7 +14,7 @@ from keras import activations, layers
 
 from safetrain._private import graphs
 from safetrain.tracing.rewrites import cells, time_loops, wide_loops, xla_clusters
-from safetrain.tracing.rewrites.site import Rewrite, Site, Tensors, is_large, is_plain, is_stock
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, is_large, is_plain, is_stock
 
 _NAME = "recurrent layers"
 _CELLS = {layers.LSTMCell: cells.Lstm, layers.GRUCell: cells.Gru, layers.SimpleRNNCell: cells.Simple}
@@ -26,13 +26,15 @@ _WIDE_BATCH = 128
 _MOST_TO_COMPILE = 1 << 24
 
 
-def _apply(site: Site, _: Any, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
+def _apply(
+    context: RewriteContext, _: Any, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False
+) -> Any:
     cell = layer.cell
     first = [tf.convert_to_tensor(each) if layer.stateful else each for each in tf.nest.flatten(initial_state)]
     if not _is_supported(layer, sequences, first, mask) or tf.is_tensor(training):
         return NotImplemented
     rows, is_taped = sequences.shape[0], graphs.is_taping()
-    compiles = site.can_compile(sequences) and rows * math.prod(cell.recurrent_kernel.shape) <= _MOST_TO_COMPILE
+    compiles = context.can_compile(sequences) and rows * math.prod(cell.recurrent_kernel.shape) <= _MOST_TO_COMPILE
     if not (is_taped or compiles):  # hoisting would hold all steps' products, where Keras holds one
         return NotImplemented
     x, keep = tf.transpose(sequences, [1, 0, 2]), None
@@ -46,9 +48,9 @@ def _apply(site: Site, _: Any, layer: Any, sequences: Any, initial_state: Any, m
     by_row = [x, keep, drop_input, drop]
 
     if not is_taped or (compiles and rows >= _WIDE_BATCH and x.shape[-1] <= 2 * cell.units):
-        results = _within_the_loop(site, layer, by_row, first, is_taped=is_taped)
+        results = _within_the_loop(context, layer, by_row, first, is_taped=is_taped)
     else:
-        results = _hoisted(site, layer, by_row, first, xla_clusters.call if compiles else _on_the_graph)
+        results = _hoisted(context, layer, by_row, first, xla_clusters.call if compiles else _on_the_graph)
     states = results[: len(first)]
     outputs = results[-1] if layer.return_sequences else states[0][None]
     if keep is not None:
@@ -109,7 +111,7 @@ def _on_the_graph(loop: Callable[..., Any], cell: cells.Simple, tensors: Tensors
     return loop(cell, *tensors)
 
 
-def _hoisted(site: Site, layer: Any, by_row: Tensors, first: Tensors, run: Callable[..., Any]) -> Tensors:
+def _hoisted(context: RewriteContext, layer: Any, by_row: Tensors, first: Tensors, run: Callable[..., Any]) -> Tensors:
     """Run a layer with the input's product and the kernels' gradients hoisted out of the loop over time."""
     kind, count = _kind(layer.cell), len(first)
 
@@ -129,10 +131,12 @@ def _hoisted(site: Site, layer: Any, by_row: Tensors, first: Tensors, run: Calla
 
     (x, keep, drop_input, drop), weights = by_row, _weights(layer.cell)
     given = time_loops.product(x, drop_input, *weights[:2])
-    return site.with_gradient(_NAME, forward, backward, [given, *weights[2:], keep, drop, *first])
+    return context.with_gradient(_NAME, forward, backward, [given, *weights[2:], keep, drop, *first])
 
 
-def _within_the_loop(site: Site, layer: Any, by_row: Tensors, first: Tensors, *, is_taped: bool) -> Tensors:
+def _within_the_loop(
+    context: RewriteContext, layer: Any, by_row: Tensors, first: Tensors, *, is_taped: bool
+) -> Tensors:
     """Run a layer with all its products inside a compiled loop over time, which keeps only the states."""
     kind, count, rows = _kind(layer.cell), len(first), first[0].shape[0]
     kept = count if is_taped else int(layer.return_sequences)
@@ -154,7 +158,7 @@ def _within_the_loop(site: Site, layer: Any, by_row: Tensors, first: Tensors, *,
 
     weights = _weights(layer.cell)
     parts = [
-        site.with_gradient(_NAME, forward, backward if is_taped else None, [*part[:4], *weights, *part[4:]])
+        context.with_gradient(_NAME, forward, backward if is_taped else None, [*part[:4], *weights, *part[4:]])
         for part in zip(*map(split, [*by_row, *first]), strict=True)
     ]
     return [tf.concat(pieces, -2) for pieces in zip(*parts, strict=True)]

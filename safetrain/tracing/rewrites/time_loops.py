@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain.tracing.rewrites.cells import Simple
-from safetrain.tracing.rewrites.site import Tensors
+from safetrain.tracing.rewrites.context import Tensors
 
 
 def product(x: tf.Tensor, drop: tf.Tensor | None, kernel: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain.tracing.rewrites.cells import Simple
-from safetrain.tracing.rewrites.site import Tensors
+from safetrain.tracing.rewrites.context import Tensors
 from safetrain.tracing.rewrites.time_loops import product, scan, where_kept
 
 

@@ -1,11 +1,11 @@
 import pytest
 
-from safetrain.tracing.rewrites import convolution, site, xla_clusters
+from safetrain.tracing.rewrites import context, convolution, xla_clusters
 from tests.fixtures import *  # noqa: F403
 
 
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
-    monkeypatch.setattr(site, "_LARGE", 0)
+    monkeypatch.setattr(context, "_LARGE", 0)
     monkeypatch.setattr(xla_clusters, "_clusters", {})
     monkeypatch.setattr(convolution, "onednn_is_on", lambda: True)  # so that plans are the same on any CPU

@@ -146,6 +146,7 @@ def test_uneven_parts_train_as_the_whole_batch_does(case):
 def test_single_rows_a_short_last_batch_validation_and_prediction_agree():
     trainer, theirs = assert_same_fit(scheduled, X, Y, batch_size=16, size=1, validation_split=0.25)
     assert_close(trainer.predict(X, verbose=0), theirs.predict(X, verbose=0))
+    theirs.reset_metrics()  # Keras 3.12 carries them over into train_on_batch
     assert_close(trainer.train_on_batch(X[:5], Y[:5]), theirs.train_on_batch(X[:5], Y[:5]))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private import graphs, keras_methods
-from safetrain._private.layers import Place
+from safetrain._private.layers import PatchTarget
 from safetrain.tracing.rewrites import xla_clusters
 
 # Below this many elements an op's cost is mostly the executor's, and XLA does best with the whole step.
@@ -23,14 +23,14 @@ class Rewrite:
 
     name: str
     """The name that plans show and checkpoints pin. A version that rounds differently needs a new one."""
-    places: Callable[[], Iterable[Place]]
+    places: Callable[[], Iterable[PatchTarget]]
     apply: Callable[..., Any]
-    """Takes a `Site`, Keras's function and its arguments. Returns the result, or NotImplemented to decline."""
+    """Takes the context, Keras's function and its arguments. Returns the result, or NotImplemented to decline."""
     suits_xla: bool = False
     """Whether its ops may be part of a step that is compiled whole. The others keep their step on the graph."""
 
 
-class Site:
+class RewriteContext:
     """The context of the rewrites in one trace: which may act, which have, and helpers to give them a gradient.
 
     Args:
@@ -45,7 +45,7 @@ class Site:
         self.needs_graph = False
         self._searched: dict[tf.Graph, int] = {}
 
-    def is_here(self) -> bool:
+    def is_being_traced(self) -> bool:
         """Tell whether ops are now being added to this trace, and not to another function's graph."""
         return graphs.is_building(self._graph)
 

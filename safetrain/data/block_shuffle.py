@@ -21,14 +21,14 @@ _STRETCHES_A_RUN = 32
 _SPARE_ROWS = 3
 
 
-class Lanes(NamedTuple):
+class BlockShuffle(NamedTuple):
     """A block shuffle's number of lanes and rows in a run. Checkpoints store both, so `order` must never change."""
 
     lanes: int
     run_rows: int
 
     @classmethod
-    def of(cls, rows: int, row_bytes: int, chunk_rows: int) -> "Lanes | None":
+    def of(cls, rows: int, row_bytes: int, chunk_rows: int) -> "BlockShuffle | None":
         """Plan the shuffle. Return None if all rows fit in the cache, or if each is large enough to be read alone."""
         if rows * row_bytes <= WINDOW_BYTES:
             return None

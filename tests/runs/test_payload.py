@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safetrain.runs import parcel
-from safetrain.runs.parcel import Payload, pack, unpack
+from safetrain.runs import payload
+from safetrain.runs.payload import Payload, pack, unpack
 from tests.memory.processes import MIB
 
 SLICES = st.tuples(st.slices(40), st.slices(50), st.slices(60))
@@ -40,7 +40,7 @@ def mapped(tmp_path_factory):
 def test_any_view_of_any_array_arrives_equal_and_writable(slices, axes, dtype):
     array = cube(dtype)[slices].transpose(axes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parcel, "_CHUNK_BYTES", 10_000)
+        patch.setattr(payload, "_CHUNK_BYTES", 10_000)
         (copy, again), _ = send((array, array))
     assert copy is again
     assert (copy.dtype, copy.flags.writeable) == (array.dtype, True)
