@@ -321,7 +321,7 @@ def augmented():
     ids=["repeat then batch", "batch then repeat", "two shuffles", "mixture", "augmented"],
 )
 @pytest.mark.parametrize("stop", [("on_epoch_begin", 3, False), ("on_train_batch_end", 1234, True)], ids=str)
-def test_an_endless_pipeline_resumes_from_a_bookmark(make, stop, replayed):
+def test_an_endless_pipeline_resumes_from_a_saved_iterator_state(make, stop, replayed):
     whole, resumed = whole_and_resumed(lambda *given: record(*given, make()), stop[:2], stop[2])
     assert resumed == whole
     assert len(replayed) < 500
@@ -346,7 +346,7 @@ def test_a_finished_fit_replays_nothing_and_a_replay_is_announced_shown_and_stop
     assert "of at most 1,000 batches read" in capsys.readouterr().err
 
 
-def test_the_private_names_of_bookmarks():
+def test_the_private_names_of_iterator_states():
     shuffled = numbers().shuffle(9, seed=1)
     iterator = iter(dataset := shuffled.repeat())
     next(iterator)

@@ -151,7 +151,7 @@ def test_where_blocks_end_never_changes_which_steps_run_under_xla(calls, monkeyp
     check()
 
 
-def test_a_run_that_is_resumed_on_a_detour_goes_on_as_the_whole_one_did(calls):
+def test_a_run_that_is_resumed_during_a_fallback_goes_on_as_the_whole_one_did(calls):
     def fit(epochs, folder):
         keeper = Keeper()
         trainer = SafeTrainer(keeper, train_step=keeper.step, checkpoint_dir=folder)

@@ -186,7 +186,7 @@ def test_a_callback_is_flat_that_leaks_under_keras(callback):
 
     assert mib_an_epoch(SafeTrainer) < 0.02
     if mib_an_epoch(lambda model: model) < 0.04:
-        pytest.skip("model.fit no longer leaks here, so the cure in loop/fit.py can go")
+        pytest.skip("model.fit no longer leaks here, so the cure for it can go")
 
 
 @pytest.mark.skipif(live_heap() is None, reason="needs malloc's statistics")
