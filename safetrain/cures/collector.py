@@ -14,9 +14,9 @@ from safetrain.memory import collection, memory_usage, trim
 from safetrain.memory.sizes import MIB
 
 _SHARE_OF_THE_TIME = 0.025
-_SHARE_FOR_FULL_COLLECTIONS = 0.01
+_SHARE_FOR_FULL_COLLECTIONS = 0.005
 _LEAST_RISE = 8 * MIB
-_SLOW_SECONDS = 0.02
+_SLOW_SECONDS = 0.1
 _GUESSED_SECONDS_OF_A_FULL_COLLECTION = 0.25
 _FREED = cure_log.Cure("freed {size} of dead models, graphs and data sets, in {count:,} collections", least=3)
 
@@ -28,42 +28,44 @@ class Collector:
         self._started, self._spent = started, 0.0
         self._floor, self._allowed_rise = _held(), _LEAST_RISE
         self._floor_after_a_full_one = self._floor
-        self._seconds_of_the_last = 0.0
         self._next_full_one = started + _GUESSED_SECONDS_OF_A_FULL_COLLECTION / _SHARE_FOR_FULL_COLLECTIONS
 
     def collect_if_due(self) -> None:
         """Collect if memory has risen since the last collection, and there is time to spare."""
-        held, now = _held(), time.monotonic()
+        held = _held()
         self._floor = min(self._floor, held)
-        if held < self._floor + self._allowed_rise:
+        if held < self._floor + self._allowed_rise or self._share_spent() > _SHARE_OF_THE_TIME:
             return
-        if self._spent > _SHARE_OF_THE_TIME * (now - self._started):
-            return
+        began = time.thread_time()
         _release_the_last_error()
         collection.collect_young()
         caches.clear_scalar_cache()
-        self._seconds_of_the_last = time.monotonic() - now
+        is_slow = time.thread_time() - began > _SLOW_SECONDS
         trim()
-        if _held() > held - _LEAST_RISE // 2 and self._is_a_full_one_due(held, now):
-            self._collect_fully()
-        self._settle(held, time.monotonic() - now)
+        self._spent += time.thread_time() - began
+        if held - _held() < _LEAST_RISE // 2:
+            if self._is_a_full_one_due(held):
+                self._collect_fully()
+            elif is_slow:  # the script holds very many live objects, as after importing another large library
+                collection.freeze(only_modules=False)
+        self._set_the_next_trigger(held)
 
-    def _settle(self, before: int, seconds: float) -> None:
-        """Set the next trigger. It backs off while collections free nothing, as in a warm-up."""
-        self._spent += seconds
+    def _share_spent(self) -> float:
+        return self._spent / (time.monotonic() - self._started + 1e-9)
+
+    def _set_the_next_trigger(self, before: int) -> None:
+        """Back off while collections free nothing, as in a warm-up. When time is short, wait for as much garbage."""
         self._floor = _held()
-        if (freed := before - self._floor) >= _LEAST_RISE // 2:
-            self._allowed_rise = _LEAST_RISE
-            cure_log.note(_FREED, freed)
-        else:
+        if (freed := before - self._floor) < _LEAST_RISE // 2:
             self._allowed_rise = min(2 * self._allowed_rise, max(_LEAST_RISE, self._floor // 8))
-        is_short_of_time = self._spent > _SHARE_OF_THE_TIME * (time.monotonic() - self._started)
-        if is_short_of_time and self._seconds_of_the_last > _SLOW_SECONDS:  # as after importing another large library
-            collection.freeze(only_modules=False)
+            return
+        cure_log.note(_FREED, freed)
+        is_short_of_time = self._share_spent() > _SHARE_OF_THE_TIME / 2
+        self._allowed_rise = max(_LEAST_RISE, freed * 3 // 4 * is_short_of_time)
 
-    def _is_a_full_one_due(self, held: int, now: float) -> bool:
+    def _is_a_full_one_due(self, held: int) -> bool:
         has_risen = held > self._floor_after_a_full_one + 8 * _LEAST_RISE
-        return collection.may_hide_garbage() and has_risen and now >= self._next_full_one
+        return collection.may_hide_garbage() and has_risen and time.monotonic() >= self._next_full_one
 
     def _collect_fully(self) -> None:
         began = time.monotonic()

@@ -29,7 +29,8 @@ def is_users(code: Any, own_packages: Collection[str] = ()) -> bool:
     It is, unless it is part of Python or installed. `own_packages` are the user's although they are installed.
     """
     file, package = _origin(code)
-    if package in _NEVER_THE_USERS or (not file and package in sys.stdlib_module_names):
+    is_pythons = package.startswith("namedtuple_") or (not file and package in sys.stdlib_module_names)
+    if package in _NEVER_THE_USERS or is_pythons:
         return False
     return package in own_packages or not _is_library_file(file)
 

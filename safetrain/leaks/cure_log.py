@@ -1,8 +1,6 @@
 """The record of what the cures have done under a patch, for the lines at the script's end and for its page."""
 
 import collections
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,14 +34,12 @@ class CureLog:
     def __init__(self) -> None:
         self.entries: dict[Cure, _Entry] = collections.defaultdict(_Entry)
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        """Have `note` write to this log for the length of the block."""
+    def start(self) -> None:
+        """Have `note` write to this log."""
         CureLog.current = self
-        try:
-            yield
-        finally:
-            CureLog.current = None
+
+    def stop(self) -> None:
+        CureLog.current = None
 
     def summary(self) -> dict[Cure, tuple[str, str]]:
         """Return, for each cure that is worth mentioning, what it did and the line at which it acted most."""

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import time
-from collections.abc import Iterator
 
 from safetrain import packages
 from safetrain.leaks.cure_log import Cure, CureLog
@@ -22,14 +21,15 @@ class Curing:
         self._said: set[Cure] = set()
         self._undo = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        with self._undo as undo:
-            undo.callback(self.tell_what_is_new)
-            undo.callback(atexit.unregister, atexit.register(self.tell_what_is_new))
-            undo.enter_context(self.log.recording())
-            undo.callback(when_imported("tensorflow", self._begin))
-            yield
+    def start(self) -> None:
+        self._undo.callback(self.tell_what_is_new)
+        self._undo.callback(atexit.unregister, atexit.register(self.tell_what_is_new))
+        self._undo.callback(self.log.stop)
+        self.log.start()
+        self._undo.callback(when_imported("tensorflow", self._begin))
+
+    def stop(self) -> None:
+        self._undo.close()
 
     def tell_what_is_new(self) -> None:
         """Print a line for each cure that has acted, and hasn't had one."""

@@ -32,8 +32,8 @@ class Patch:
         self._undo = contextlib.ExitStack()
         self.curing: Curing = outer.curing if outer else Curing(self._options.get("memory_limit", "auto"))
         if outer is None:
-            _cures.enter_context(self.curing.in_force())
-        self._undo.callback(lambda: None if _in_force else _cures.close())
+            self.curing.start()
+        self._undo.callback(lambda: None if _in_force else self.curing.stop())
         self._undo.callback(when_keras_is_imported(self._divert_keras))
         self._outer = outer if outer and outer._options == self._options else None
         _in_force.append(self)
@@ -76,7 +76,6 @@ class Patch:
 
 
 _in_force: list[Patch] = []
-_cures = contextlib.ExitStack()
 
 
 def patch(**trainer_options: Any) -> Patch:

@@ -1,7 +1,6 @@
 """One trace of a step's body."""
 
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from safetrain.data import nests
 from safetrain.data.layout import Layout, StaticLeaf
 from safetrain.fingerprints import computation
 from safetrain.fingerprints.programs import exact_digest
+from safetrain.memory import collection
 from safetrain.tracing import shared_programs, xla_guards, xla_rule
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
@@ -36,7 +36,7 @@ class _DroppedGraphs:
 def collect_dropped_traces() -> None:
     """Free the graphs of the traces that were dropped since the last call, if there are any."""
     if _DroppedGraphs.present:
-        gc.collect()
+        collection.collect_young()
         _DroppedGraphs.present = False
 
 
