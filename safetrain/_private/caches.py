@@ -25,7 +25,6 @@ _PY_FUNCTION_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _MAX_FUSED_SHAPES = 32
 
 _fused_shapes: set[str] = set()
-_pinned: list[object] = []
 
 
 class _WeakGradient:
@@ -86,13 +85,6 @@ def keep_with_the_present_graphs(function: object) -> None:
     """Keep a Python function alive for as long as any of the graphs that this thread is tracing lives."""
     for graph in graph_names.open_graphs():
         _keep_alive(graph, function)
-
-
-@optional(None)
-def pin_py_functions(graphs: Iterable[tf.Graph]) -> None:
-    """Keep the Python functions that these graphs call for good, if this TensorFlow would have."""
-    if tf.__version__.startswith(("2.18.", "2.19.")):
-        _pinned.extend(function for graph in graphs for function in getattr(graph, "_safetrain_keeps", ()))
 
 
 def calls_python(op: tf.Operation) -> bool:

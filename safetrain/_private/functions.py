@@ -5,9 +5,10 @@
 
 import contextlib
 import dataclasses
+import types
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -21,10 +22,16 @@ default_types = Module("tensorflow.core.function.trace_type.default_types")
 function_context = Module(f"{_HOME}.function_context")
 function_deserialization = Module("tensorflow.python.saved_model.function_deserialization")
 function_pb2 = Module("tensorflow.core.framework.function_pb2")
+function_type = Module("tensorflow.core.function.polymorphism.function_type")
 function_type_utils = Module(f"{_HOME}.function_type_utils")
-tf_decorator = Module("tensorflow.python.util.tf_decorator")
+handle_data_util = Module("tensorflow.python.ops.handle_data_util")
+save_context = Module("tensorflow.python.saved_model.save_context")
 tf_method_target = Module(f"{_HOME}.tf_method_target")
 tracing_compilation = Module(f"{_HOME}.tracing_compilation")
+
+
+Signature = tuple[Sequence[Any], dict[str, Any]]
+"""A call's arguments, with specs for its tensors."""
 
 
 class Key(NamedTuple):
@@ -45,6 +52,20 @@ def key_of_call(options: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Ke
         bound.args, bound.kwargs, captures, options.polymorphic_type
     )
     return Key(function_context.make_function_context(options.scope_type), signature)
+
+
+@needed
+def notes_of(owner: Any) -> dict[str, Any]:
+    """Return a place for notes that a `tf.function` shares with all its options, given either."""
+    captures = getattr(owner, "function_captures", None) or getattr(owner, "_function_captures", None)
+    return {} if captures is None else vars(captures)
+
+
+@needed
+def listed_for_saving(signatures: Iterable[Signature]) -> list[Any]:
+    """Return what makes a SavedModel that is being written hold a trace for each signature. Otherwise, nothing."""
+    is_saving = save_context.in_save_context()
+    return [types.SimpleNamespace(structured_input_signature=each) for each in signatures] if is_saving else []
 
 
 @needed
@@ -134,12 +155,7 @@ def is_compiled(trace: Any) -> bool:
 @needed
 def definitions(trace: Any) -> dict[str, Any]:
     """Return the FunctionDefs of a trace and of all that it calls, by name. Its own comes first."""
-    found, pending = {}, [trace._inference_function]
-    for function in pending:  # which grows as the loop goes
-        if (name := function.name.decode()) not in found:
-            found[name] = function.cached_definition
-            pending += function.children
-    return found
+    return {name: function.cached_definition for name, function in _with_all_that_it_calls(trace).items()}
 
 
 class RuntimeFunction:
@@ -166,24 +182,47 @@ class PagedTrace:
     @needed
     def __init__(self, trace: Any) -> None:
         library = function_pb2.FunctionDefLibrary(function=definitions(trace).values())
+        for definition, function in zip(library.function, _with_all_that_it_calls(trace).values(), strict=True):
+            _describe_handles(definition, function.graph)
         for node in (node for function in library.function for node in function.node_def):
             if "_gradient_op_type" in node.attr and node.attr["_gradient_op_type"].s.startswith(b"CustomGradient-"):
                 del node.attr["_gradient_op_type"]
         self._name, self._library = library.function[0].signature.name, zlib.compress(library.SerializeToString())
         self._output, self._captures = trace.function_type.output, list(trace.captured_inputs)
         self._variables = list(map(weakref.ref, trace.graph.variables))
+        self.signature: Signature = trace.structured_input_signature
 
     @needed
     def body(self, *args: Any, **kwargs: Any) -> Any:
         """Add the trace's ops to the function that is being traced, whose arguments must be the same."""
         library = function_pb2.FunctionDefLibrary.FromString(zlib.decompress(self._library))
-        function = function_deserialization.load_function_def_library(library, load_shared_name_suffix="")[self._name]
+        loaded = function_deserialization.load_function_def_library(library, load_shared_name_suffix="")[self._name]
+        loaded.graph.structured_outputs = outputs = list(loaded.graph.outputs)  # a definition doesn't tell
+        signature = function_type.from_structured_signature(loaded.graph.structured_input_signature, outputs)
+        function = type(loaded).from_func_graph(loaded.graph, signature, loaded._attrs)
         graph = tf.compat.v1.get_default_graph()
         arguments = [*graph.inputs]
         for variable in filter(lambda each: each is not None, (reference() for reference in self._variables)):
             graph.watch_variable(variable)
         outputs = tf.nest.flatten(function._call_flat(arguments, self._captures))
         return self._output.from_tensors(iter(each for each in outputs if isinstance(each, tf.Tensor)))
+
+
+def _with_all_that_it_calls(trace: Any) -> dict[str, Any]:
+    found, pending = {}, [trace._inference_function]
+    for function in pending:  # which grows as the loop goes
+        if (name := function.name.decode()) not in found:
+            found[name] = function
+            pending += function.children
+    return found
+
+
+def _describe_handles(definition: Any, graph: Any) -> None:
+    """Write the dtypes and shapes of a function's variables into its definition. A gradient needs them."""
+    for argument, tensor in zip(definition.signature.input_arg, graph.inputs, strict=False):
+        if tensor.dtype == tf.resource and not argument.handle_data:
+            for each in handle_data_util.get_resource_handle_data(tensor).shape_and_type:
+                argument.handle_data.add(dtype=each.dtype, shape=each.shape)
 
 
 def _types_in(key: Key) -> Iterator[Any]:

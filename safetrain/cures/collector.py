@@ -18,6 +18,8 @@ _SHARE_FOR_FULL_COLLECTIONS = 0.005
 _LEAST_RISE = 8 * MIB
 _SLOW_SECONDS = 0.1
 _GUESSED_SECONDS_OF_A_FULL_COLLECTION = 0.25
+# With TensorFlow's objects frozen, Python's own next two full collections no longer take that long.
+_SECONDS_SPARED = 2 * _GUESSED_SECONDS_OF_A_FULL_COLLECTION
 _FREED = cure_log.Cure("freed {size} of dead models, graphs and data sets, in {count:,} collections", least=3)
 
 
@@ -25,7 +27,7 @@ class Collector:
     """A collector of garbage that goes by memory, and takes a small share of the time since `started`."""
 
     def __init__(self, started: float) -> None:
-        self._started, self._spent = started, 0.0
+        self._started, self._spent = started, -_SECONDS_SPARED
         self._floor, self._allowed_rise = _held(), _LEAST_RISE
         self._floor_after_a_full_one = self._floor
         self._next_full_one = started + _GUESSED_SECONDS_OF_A_FULL_COLLECTION / _SHARE_FOR_FULL_COLLECTIONS

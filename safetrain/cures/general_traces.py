@@ -20,6 +20,7 @@ from safetrain.cures.open_axes import OpenAxisWatch
 from safetrain.cures.symbols import Recording
 from safetrain.cures.tables import IntTable
 from safetrain.fingerprints.programs import exact_digest
+from safetrain.introspection import effects
 from safetrain.introspection.authorship import packages_of
 from safetrain.introspection.lookups import PLAIN
 from safetrain.introspection.watcher import Watcher
@@ -28,6 +29,7 @@ from safetrain.leaks import cure_log
 _TRACES_TO_OBSERVE = 2
 _MOST_GENERAL_TRACES = _MOST_FAMILIES = 8
 _MOST_FAILURES = 3
+_MOST_SIGNATURES = 1024  # as traces, these would take some GiB
 _SERVED = cure_log.Cure("{count:,} calls of a `tf.function` with new numbers or lengths shared one trace", least=8)
 
 Axis = tuple[int, int]
@@ -41,7 +43,7 @@ class Call(NamedTuple):
     leaves: list[Any]
     numbers: list[int | float]
     tensors: list[tf.Tensor]
-    family: Hashable
+    family: tuple[Hashable, ...]
     """All but the values of its numbers and the sizes of its tensors."""
 
     @classmethod
@@ -64,7 +66,14 @@ class Call(NamedTuple):
         text = repr((self.numbers, self.shapes)).encode()
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
 
-    def with_values(self, numbers: Sequence[Any], tensors: Sequence[tf.Tensor]) -> tuple[Any, dict[str, Any]]:
+    @property
+    def signature(self) -> functions.Signature | None:
+        """None if an argument is an object, which a SavedModel can't hold."""
+        if any(isinstance(kind, _Same) for kind in self.family):
+            return None
+        return self.with_values(self.numbers, list(map(tf.TensorSpec.from_tensor, self.tensors)))
+
+    def with_values(self, numbers: Sequence[Any], tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """Return the arguments, with other numbers and tensors."""
         next_number, next_tensor = iter(numbers).__next__, iter(tensors).__next__
         leaves = [next_number() if _is_number(x) else next_tensor() if _is_tensor(x) else x for x in self.leaves]
@@ -126,6 +135,8 @@ class Generaliser:
     def __init__(self) -> None:
         self._families: dict[Hashable, _Family] = {}
         self._failures = 0
+        self.signatures: list[functions.Signature] = []
+        """The first calls that a general trace has served."""
 
     @property
     def may_serve(self) -> bool:
@@ -134,7 +145,8 @@ class Generaliser:
     def observe(self, options: Any, args: Sequence[Any], kwargs: dict[str, Any], trace: Callable[[], Any]) -> Any:
         """Return `trace()`, which makes the function's own trace for a call, and learn what its body does."""
         call = Call.of(args, kwargs) if self._failures < _MOST_FAILURES else None
-        if call is None or (family := self._family_of(call)) is None:
+        is_tensorflows = "tensorflow" in packages_of([functions.users_body(options)])  # as a loaded function's body
+        if call is None or is_tensorflows or (family := self._family_of(call)) is None:
             return trace()
         if family.watcher.change(thorough=True):
             self._give_up_on(family)
@@ -149,11 +161,28 @@ class Generaliser:
         """Return a general trace and its inputs, for a call that TensorFlow has no trace for; or None."""
         if (call := Call.of(args, kwargs)) is None or (family := self._families.get(call.family)) is None:
             return None
-        found = _serving(family, call)
+        found = self._serving(family, call)
         if found is None and len(family.observed) == _TRACES_TO_OBSERVE:
             self._generalise(options, family, call)
-            found = _serving(family, call)
+            found = self._serving(family, call)
         return found
+
+    def _serving(self, family: _Family, call: Call) -> tuple[Any, list[tf.Tensor]] | None:
+        """Return a general trace for a call, and its inputs. The one that first served such a call comes first."""
+        checksum = call.checksum
+        for general in family.general:
+            if general.served.get(checksum) is not None and (inputs := general.inputs(call)) is not None:
+                return general.trace, inputs
+        for general in family.general:
+            if general.watcher and general.watcher.change(thorough=True):
+                general.watcher = None
+            if general.watcher and (inputs := general.inputs(call)) is not None:
+                general.served.set(checksum, 0)
+                if len(self.signatures) < _MOST_SIGNATURES and (signature := call.signature):
+                    self.signatures.append(signature)
+                cure_log.note(_SERVED)
+                return general.trace, inputs
+        return None
 
     def _family_of(self, call: Call) -> _Family | None:
         if call.family not in self._families:
@@ -184,26 +213,12 @@ class Generaliser:
         family.observe_anew()
 
 
-def _serving(family: _Family, call: Call) -> tuple[Any, list[tf.Tensor]] | None:
-    """Return a general trace for a call, and its inputs. The one that first served such a call comes first."""
-    checksum = call.checksum
-    for general in family.general:
-        if general.served.get(checksum) is not None and (inputs := general.inputs(call)) is not None:
-            return general.trace, inputs
-    for general in family.general:
-        if general.watcher and general.watcher.change(thorough=True):
-            general.watcher = None
-        if general.watcher and (inputs := general.inputs(call)) is not None:
-            general.served.set(checksum, 0)
-            cure_log.note(_SERVED)
-            return general.trace, inputs
-    return None
-
-
 def _general_trace(options: Any, family: _Family, call: Call) -> _GeneralTrace | None:
     """Trace the body for any values of what has varied, and return that if it is shown to compute the same."""
     example, varying, open_axes = family.observed[-1], sorted(family.varying), set(family.open_axes)
     if any(example.shapes[position][axis] <= 1 for position, axis in open_axes):
+        return None
+    if varying and any(map(effects.compares_identities, family.watcher.codes)):  # which no symbol can answer
         return None
 
     def trace(axes: set[Axis], constants: Sequence[tf.TensorSpec] | None) -> tuple[Any, Recording]:
@@ -238,7 +253,7 @@ def _general_trace(options: Any, family: _Family, call: Call) -> _GeneralTrace |
     if open_axes:
         with (watch := OpenAxisWatch(packages_of(_roots(options, call).values()))).watching():
             made, recording = trace(open_axes, recording.specs)
-        if watch.was_seen:
+        if watch.was_seen or (watch.gave_a_tensor and any(map(effects.asks_for_types, family.watcher.codes))):
             return None
     if _outline(made) != _outline(example.trace) or family.watcher.change(thorough=True):
         return None

@@ -21,8 +21,10 @@ class OpenAxisWatch:
     """A watch on what libraries return to the user's code in this thread. It needs Python's profiling hook."""
 
     def __init__(self, own_packages: frozenset[str]) -> None:
-        self._own_packages = own_packages
+        self._packages = own_packages
         self.was_seen = False
+        self.gave_a_tensor = False
+        """Whether the user's code got a tensor for a size, where an exact trace gives it an int."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -37,14 +39,18 @@ class OpenAxisWatch:
             sys.setprofile(None)
 
     def _note(self, frame: FrameType, event: str, result: Any) -> None:
-        if event == "return" and (_has_an_open_size(result) or _looks_into_an_open_shape(frame, result)):
-            receiver = frame.f_back
-            while receiver is not None and autograph.is_its_own(receiver):
-                receiver = receiver.f_back
-            self.was_seen |= receiver is not None and self._is_users(receiver)
+        if event != "return":
+            return
+        if _has_an_open_size(result) or _looks_into_an_open_shape(frame, result):
+            self.was_seen |= self._returns_to_the_user(frame)
+        elif frame.f_code.co_name == "shape" and type(result) is tuple:  # as `keras.ops.shape` does
+            self.gave_a_tensor |= any(map(tf.is_tensor, result)) and self._returns_to_the_user(frame)
 
-    def _is_users(self, frame: FrameType) -> bool:
-        return autograph.is_generated(frame.f_code) or is_users(frame, self._own_packages)
+    def _returns_to_the_user(self, frame: FrameType) -> bool:
+        receiver = frame.f_back
+        while receiver is not None and autograph.is_its_own(receiver):
+            receiver = receiver.f_back
+        return receiver is not None and (autograph.is_generated(receiver.f_code) or is_users(receiver, self._packages))
 
 
 def _has_an_open_size(result: Any) -> bool:

@@ -6,11 +6,11 @@ body's prints and counters stay as they were, and so do the values that it read 
 
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from safetrain._private import caches, functions, graphs
-from safetrain._private.functions import Key, PagedTrace
+from safetrain._private.functions import Key, PagedTrace, Signature
 from safetrain.leaks import cure_log
 
 _FIRST_CAPACITY, _MOST_CAPACITY = 20, 160
@@ -33,6 +33,9 @@ class Pager:
 
     def has(self, call: Key) -> bool:
         return self._find(call) is not None
+
+    def signatures(self) -> Iterator[Signature]:
+        return (trace.signature for alike in self._paged.values() for _, trace in alike)
 
     def page_in(self, options: Any, call: Key, trace: Callable[[Any], Any]) -> Any:
         """Return `trace(options)`, for options whose body is that of the paged-out trace for this call."""
@@ -68,7 +71,8 @@ class Pager:
 
 
 def _can_be_paged(key: Key, trace: Any) -> bool:
-    """Tell whether a trace's definition is all of it: no kernel holds a seeded stream, and no op calls into Python."""
+    """Tell whether a trace's definition is all of it: no kernel holds a stream or a table, and no op calls Python."""
     if functions.has_late_captures(trace) or not graphs.has_only_own_gradients(trace.graph):
         return False
-    return not any(caches.is_seeded(op) or caches.calls_python(op) for op in graphs.all_ops(trace.graph))
+    ops = graphs.all_ops(trace.graph)
+    return not any(caches.is_seeded(op) or caches.calls_python(op) or "shared_name" in op.node_def.attr for op in ops)

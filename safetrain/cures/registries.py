@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from safetrain._private import caches, datasets
+from safetrain._private import caches
 from safetrain._private.intercepts import intercepted
 
 
@@ -17,7 +17,7 @@ def entries_tied_to_graphs() -> Iterator[None]:
     with (
         intercepted("a custom gradient is traced", _trace_custom_gradient),
         intercepted("a variable is made", _make_variable),
-        intercepted("a data set becomes a tensor", _keep_for_good),
+        intercepted("a data set becomes a tensor", _make_element),
     ):
         yield
 
@@ -37,8 +37,9 @@ def _make_variable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return original(*args, **kwargs)
 
 
-def _keep_for_good(original: Callable[..., Any], spec: Any, dataset: Any) -> Any:
-    """Keep the Python functions of a data set that becomes another's element, and so outlives its own Python object."""
-    if isinstance(dataset, tf.data.Dataset) and tf.executing_eagerly():
-        caches.pin_py_functions(each.graph for stage in datasets.stages(dataset) for each in datasets.functions(stage))
-    return original(spec, dataset)
+def _make_element(original: Callable[..., Any], spec: Any, datasets: Any) -> Any:
+    """Keep data sets that become another's elements alive with it. Their Python functions would die at a collection."""
+    tensors = original(spec, datasets)
+    for tensor in tensors if tf.executing_eagerly() else ():
+        tensor.safetrain_keeps = tf.nest.flatten(datasets)
+    return tensors

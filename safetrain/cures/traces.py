@@ -28,6 +28,11 @@ class _Record:
         self.pager = paging.Pager()
         self.generaliser: Generaliser | None = None
 
+    def signatures(self) -> Iterator[functions.Signature]:
+        """Yield the calls that would each have a trace in the cache, but for these cures."""
+        yield from self.pager.signatures()
+        yield from self.generaliser.signatures if self.generaliser else ()
+
 
 class BoundedTraces:
     """The cures for retracing and recompiling."""
@@ -38,6 +43,7 @@ class BoundedTraces:
             intercepted("a function is called", _call_function),
             intercepted("a trace is looked for", _find_or_make_trace),
             intercepted("a traced graph is finished", _finish_graph),
+            intercepted("a function's traces are listed", _list_traces),
             intercepted("a trace is called", self._call_trace),
         ):
             yield
@@ -63,7 +69,7 @@ class BoundedTraces:
 def _call_function(
     original: Callable[..., Any], args: Any = None, kwargs: Any = None, tracing_options: Any = None
 ) -> Any:
-    record = vars(tracing_options).get(_RECORD) if tracing_options else None
+    record = functions.notes_of(tracing_options).get(_RECORD)
     if record and record.generaliser and record.generaliser.may_serve and _is_plain_eager():
         key = functions.key_of_call(tracing_options, args or (), kwargs or {})
         with tracing_options.lock or contextlib.nullcontext():
@@ -82,12 +88,12 @@ def _find_or_make_trace(original: Callable[..., Any], args: Sequence[Any], kwarg
             options, functions.key_of_call(options, args, kwargs)
         )
         return original(args, kwargs, options if found else functions.without_cache(options))
-    is_usual = cache is None or (len(cache) < _USUAL_TRACES and _RECORD not in vars(options))
+    is_usual = cache is None or (len(cache) < _USUAL_TRACES and _RECORD not in functions.notes_of(options))
     if is_usual or options.input_signature is not None:
         return original(args, kwargs, options)
     if found := functions.look_up(options, key := functions.key_of_call(options, args, kwargs)):
         return found
-    record = vars(options).setdefault(_RECORD, _Record())
+    record = functions.notes_of(options).setdefault(_RECORD, _Record())
     record.pager.make_room(options)
     if record.pager.has(key):
         return record.pager.page_in(options, key, functools.partial(original, args, kwargs))
@@ -97,6 +103,11 @@ def _find_or_make_trace(original: Callable[..., Any], args: Sequence[Any], kwarg
 
     record.generaliser = record.generaliser or Generaliser()
     return record.generaliser.observe(options, args, kwargs, functools.partial(original, args, kwargs, options))
+
+
+def _list_traces(original: Callable[[Any], Sequence[Any]], function: Any) -> Sequence[Any]:
+    record = functions.notes_of(function).get(_RECORD)
+    return [*original(function), *functions.listed_for_saving(record.signatures())] if record else original(function)
 
 
 def _finish_graph(original: Callable[[tf.Graph], Any], graph: tf.Graph) -> Any:

@@ -4,8 +4,9 @@ It judges all of each function that ran, and not only the branches taken. What i
 """
 
 import inspect
+import itertools
 from collections.abc import Collection, Iterable, Iterator
-from types import CodeType
+from types import CodeType, NoneType
 from typing import Any
 
 from safetrain import packages
@@ -51,6 +52,20 @@ def first_effect(
         *(f"uses `{name}`" for name, value in reached if _may_have_effects(value, own_packages)),
     )
     return next(iter(found), None)
+
+
+def compares_identities(code: CodeType) -> bool:
+    """Tell whether code calls `type`, or uses `is` with anything but None, True and False."""
+    for each in with_inner_code(code):
+        for before, op in itertools.pairwise(instructions(each)):
+            if op.name == "IS_OP" and not (before.name == "LOAD_CONST" and type(before.argument) in (bool, NoneType)):
+                return True
+    return "type" in globals_in(code)
+
+
+def asks_for_types(code: CodeType) -> bool:
+    """Tell whether code may act on whether a value is a number or a tensor."""
+    return not {"isinstance", "type", "is_tensor", "hasattr", "str", "repr"}.isdisjoint(names_in(code))
 
 
 def _in_code(code: CodeType) -> Iterator[str]:

@@ -178,7 +178,7 @@ class ReadFinder:
 
     def reach(self, name: str, value: Any) -> None:
         """Note an object that is on the way, and its name."""
-        if isinstance(value, PLAIN) or id(value) in self.reached:
+        if isinstance(value, PLAIN) or value is MISSING or id(value) in self.reached:
             return
         self.reached[id(value)] = name, value
         self.meet(name, value)

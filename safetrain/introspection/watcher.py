@@ -52,6 +52,8 @@ class Watcher:
         self._strict = strict
         self.effect: str | None = None
         """The first thing that an observed trace did in Python beside building a graph, as words that follow "it"."""
+        self.codes: set[types.CodeType] = set()
+        """The user's functions that ran in an observed trace."""
         self._kept: dict[WatchKey, Watch] = {}
         self._latest: dict[WatchKey, Watch] = {}
         self._written: set[WatchKey] = set()
@@ -101,6 +103,7 @@ class Watcher:
         self.effect = self.effect or effects.first_effect(
             finder.codes, finder.reached.values(), finder.changed, packages_of(roots.values())
         )
+        self.codes.update(finder.codes)
         self._latest = finder.watches
         self.keep()
         return trace

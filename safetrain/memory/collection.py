@@ -63,13 +63,15 @@ def collect_young() -> None:
 
 def referrers(*objects: Any, of_modules: bool = False) -> list[Any]:
     """Return what `gc.get_referrers` would if nothing were frozen; what imports have made, only if `of_modules`."""
-    if not (may_hide_garbage() or (of_modules and _State.is_ours)):
+    with contextlib.ExitStack() as undo:
+        # TensorFlow's graphs allocate while they are walked. A collection that this set off would crash the walk.
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        if may_hide_garbage() or (of_modules and _State.is_ours):
+            undo.callback(freeze, only_modules=False)
+            gc.unfreeze()
         return gc.get_referrers(*objects)
-    gc.unfreeze()
-    try:
-        return gc.get_referrers(*objects)
-    finally:
-        freeze(only_modules=False)
 
 
 def _around_a_collection(phase: str, info: dict[str, int]) -> None:
