@@ -10,7 +10,7 @@ import traceback
 
 from safetrain._private import caches, counters
 from safetrain.leaks import cure_log
-from safetrain.memory import collection, memory_usage, trim
+from safetrain.memory import collection, live_heap, memory_usage, trim
 from safetrain.memory.sizes import MIB
 
 _SHARE_OF_THE_TIME = 0.025
@@ -38,27 +38,28 @@ class Collector:
         self._floor = min(self._floor, held)
         if held < self._floor + self._allowed_rise or self._share_spent() > _SHARE_OF_THE_TIME:
             return
-        began = time.thread_time()
+        began, live = time.thread_time(), _live()
         _release_the_last_error()
         collection.collect_young()
         caches.clear_scalar_cache()
         is_slow = time.thread_time() - began > _SLOW_SECONDS
         trim()
+        freed = live - _live()
         self._spent += time.thread_time() - began
-        if held - _held() < _LEAST_RISE // 2:
+        if freed < _LEAST_RISE // 2:
             if self._is_a_full_one_due(held):
                 self._collect_fully()
             elif is_slow:  # the script holds very many live objects, as after importing another large library
                 collection.freeze(only_modules=False)
-        self._set_the_next_trigger(held)
+        self._set_the_next_trigger(freed)
 
     def _share_spent(self) -> float:
         return self._spent / (time.monotonic() - self._started + 1e-9)
 
-    def _set_the_next_trigger(self, before: int) -> None:
+    def _set_the_next_trigger(self, freed: int) -> None:
         """Back off while collections free nothing, as in a warm-up. When time is short, wait for as much garbage."""
         self._floor = _held()
-        if (freed := before - self._floor) < _LEAST_RISE // 2:
+        if freed < _LEAST_RISE // 2:
             self._allowed_rise = min(2 * self._allowed_rise, max(_LEAST_RISE, self._floor // 8))
             return
         cure_log.note(_FREED, freed)
@@ -81,6 +82,11 @@ def _held() -> int:
     """Return the memory in use, less the free part of oneDNN's pool, which is never given back."""
     now, peak = counters.tensor_pool()
     return memory_usage() - (peak - now)
+
+
+def _live() -> int:
+    """Return the memory that live objects take, where malloc can tell. Giving its free memory back cures nothing."""
+    return _held() if (heap := live_heap()) is None else heap + counters.tensor_pool()[0]
 
 
 def _release_the_last_error() -> None:

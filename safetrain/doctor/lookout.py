@@ -9,6 +9,7 @@ from safetrain.leaks.recorder import MemoryRecorder
 from safetrain.leaks.sites import LineTracer, SourceLine, current_line
 from safetrain.leaks.verdict import blame, judge
 from safetrain.memory import MemoryGuard, Size, format_size, memory_usage
+from safetrain.memory.causes import Named
 from safetrain.memory.growth import Growth, roughly
 from safetrain.memory.guard import check_with_cause
 from safetrain.memory.sizes import MIB
@@ -95,7 +96,7 @@ class Lookout:
     def close(self) -> None:
         if self._examination:
             self._examination.abandon()
-        leaks.Named.sentence, leaks.Named.is_coming = None, False
+        Named.sentence, Named.is_coming = None, False
 
     def _begin_if_due(self, now: float, used: int) -> None:
         left, risen = self._ceiling - used, used - self._base
@@ -106,21 +107,21 @@ class Lookout:
         if is_forecast_due or risen > left / 2:
             rise = left / 4 if rate is None else min(left / 4, max(_LEAST_RISE, rate * _SECONDS_OF_A_WINDOW))
             most_seconds = 4 * rise / rate if rate else 4 * _SECONDS_OF_A_WINDOW
-            self._examination, leaks.Named.is_coming = _Examination(used, rise, most_seconds), True
+            self._examination, Named.is_coming = _Examination(used, rise, most_seconds), True
 
     def _conclude(self, examination: _Examination) -> None:
-        self._examination, leaks.Named.is_coming = None, False
+        self._examination, Named.is_coming = None, False
         diagnosis, is_steady = examination.conclude()
         self._base, self._growth = memory_usage(), Growth()
         if not diagnosis.findings or (found := diagnosis.findings[0]).cause in _NO_FINDING:
             return
         place = f" at {found.where}" + f" (`{found.code}`)" * bool(found.code) if found.where else ""
-        leaks.Named.sentence = f"The cause is{place or ' this'}: {found.evidence} {found.fix}"
-        report_cause(leaks.Named.sentence)
+        Named.sentence = f"The cause is{place or ' this'}: {found.evidence} {found.fix}"
+        report_cause(Named.sentence)
         rate = diagnosis.mib_per_round * MIB
         if is_steady and rate and not self._has_forecast:
             self._has_forecast = True
             tell(
                 f"memory grows by {format_size(int(rate))} a second, and will reach its limit in about "
-                f"{roughly(max(0, self._ceiling - self._base) / rate)}. {leaks.Named.sentence}"
+                f"{roughly(max(0, self._ceiling - self._base) / rate)}. {Named.sentence}"
             )

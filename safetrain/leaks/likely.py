@@ -51,13 +51,6 @@ _RULES = (
 )
 
 
-class Named:
-    """The cause that a patch has found by watching the script, which is better than any guess."""
-
-    sentence: str | None = None
-    is_coming = False
-
-
 class Baseline:
     """A reading of the counters, from which to tell later what has grown. One costs well under a millisecond."""
 
@@ -69,8 +62,6 @@ class Baseline:
 
     def likely_cause(self) -> str | None:
         """Return a sentence with the likely cause of the growth and its fix, or None if no counter points to one."""
-        if Named.sentence:
-            return Named.sentence
         counts = {name: count - self._counts[name] for name, count in read_counts().items()}
         reseeded = self._seeds is not counters.seed_source()
         seeds_then = _first_seeds() if reseeded else copy.copy(self._seeds_then)
@@ -80,7 +71,7 @@ class Baseline:
 def likely_cause() -> str | None:
     """Return `Baseline.likely_cause()` for all that has happened since the process began."""
     counts = read_counts() | {"Python objects": 0}  # imports alone make millions
-    return Named.sentence or _sentence(_from_counters(counts, _first_seeds()))
+    return _sentence(_from_counters(counts, _first_seeds()))
 
 
 def _sentence(cause: str | None) -> str | None:

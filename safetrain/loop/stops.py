@@ -6,9 +6,10 @@ from typing import NoReturn
 
 from safetrain.distribute.workers import Workers
 from safetrain.errors import CheckpointError, MemoryLimitError
-from safetrain.leaks import Baseline, Named
+from safetrain.leaks import Baseline
 from safetrain.loop.signals import Signals
 from safetrain.memory import MemoryGuard
+from safetrain.memory.causes import Named
 from safetrain.memory.growth import roughly
 from safetrain.memory.guard import check_with_cause
 from safetrain.messages import tell, warn

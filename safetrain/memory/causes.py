@@ -13,6 +13,13 @@ _NOISE = 16 * MIB
 _MANY_RISES = 4
 
 
+class Named:
+    """The cause of growth that a patch has found by watching the script, which is better than any guess."""
+
+    sentence: str | None = None
+    is_coming = False
+
+
 class Cause(NamedTuple):
     """An account of what took the memory and what to do, in sentences."""
 

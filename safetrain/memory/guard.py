@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from safetrain.errors import MemoryLimitError
-from safetrain.memory.causes import HOW_TO_FIND_A_LEAK, LARGE_RISE, UNKNOWN, Activity, Cause, Ledger
+from safetrain.memory.causes import HOW_TO_FIND_A_LEAK, LARGE_RISE, UNKNOWN, Activity, Cause, Ledger, Named
 from safetrain.memory.growth import Growth
 from safetrain.memory.interrupter import Interrupter
 from safetrain.memory.limits import KillLimit, Limit, MachineLimit, StatedLimit
@@ -197,7 +197,9 @@ class MemoryGuard:
         if Supervision.current() is not None:
             request_restart_if_memory_ends_the_program()
         sentences = [cause.text]
-        if cause.is_growth:
+        if cause.is_growth and Named.sentence:
+            sentences = [self._growth.describe(), Named.sentence]
+        elif cause.is_growth:
             sentences = [self._growth.describe(), cause.text, (likely_cause and likely_cause()) or HOW_TO_FIND_A_LEAK]
         return " ".join(filter(None, [f"{reason[0].upper()}{reason[1:]}.", *sentences]))
 

@@ -19,12 +19,15 @@ class Restarts:
         self.used = 0
         self._reached: set[str] = set()
 
-    def take(self, positions: Collection[str], *, is_dead_end: bool = False, is_sudden: bool = False) -> str | None:
+    def take(
+        self, positions: Collection[str], *, is_dead_end: bool = False, is_sudden: bool = False, is_named: bool = False
+    ) -> str | None:
         """Use a restart after an attempt that checkpointed at `positions`, or say why not and what to do.
 
         Args:
             is_dead_end: Whether any process would run out of memory at the same point.
             is_sudden: Whether its memory went into one large allocation, and not into a leak.
+            is_named: Whether the user has been told the cause of its leak.
         """
         if is_dead_end:
             return "A restart would need the same memory, so none is made. Raise the limit, or make that smaller."
@@ -43,7 +46,8 @@ class Restarts:
             return f"{spent}The job has a checkpoint: run it again to resume, or allow {'more ' * bool(spent)}restarts."
         if is_sudden:
             return f"{spent}Raise the limit, or make that smaller."
-        advice = f"{spent}Raise the limit, or look for a leak with `safetrain doctor`."
+        remedy = "mend that leak" if is_named else "look for a leak with `safetrain doctor`"
+        advice = f"{spent}Raise the limit, or {remedy}."
         if self.allowed:
             return f"{advice} It saved no safetrain checkpoint (checkpoint_dir), so each restart may have begun afresh."
         return f"{advice} To finish in spite of a leak, make the job resume (checkpoint_dir) and allow restarts."

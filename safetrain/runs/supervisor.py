@@ -72,14 +72,18 @@ class Supervisor:
                     return code
                 monitor.tree.kill()  # whatever the script left running would count against the next attempt
                 # A guard inside knows what the script was doing. If it stopped the script itself, it has said so.
-                named = dead_end(notes) or "".join(notes["cause"][-1:])
-                cause = (named or seen.text or monitor.growth.describe()) if killed_because else ""
+                if notes["cause"]:  # a leak, however large its last step was
+                    seen = Cause(notes["cause"][-1])
+                cause = (dead_end(notes) or seen.text or monitor.growth.describe()) if killed_because else ""
                 tell(f"the script ended early: {reason.rstrip('.')}. {cause}".rstrip())
                 if self._restarts is None or self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
                     return code
                 is_dead_end = bool(dead_end(notes)) or not (seen.restart_helps or notes["progress"])
                 if refusal := self._restarts.take(
-                    notes["progress"], is_dead_end=is_dead_end, is_sudden=bool(seen.text)
+                    notes["progress"],
+                    is_dead_end=is_dead_end,
+                    is_sudden=bool(seen.text) and not notes["cause"],
+                    is_named=bool(notes["cause"]),
                 ):
                     tell(refusal)
                     return code

@@ -25,7 +25,9 @@ def differences(ours, theirs, tolerance):
     return [] if is_close or json.dumps(ours) == json.dumps(theirs) else [(ours, theirs)]
 
 
-@pytest.mark.parametrize("names", [QUICK, pytest.param(list(results.PROGRAMS), marks=pytest.mark.slow)], ids=["a few", "all"])
+@pytest.mark.parametrize(
+    "names", [QUICK, pytest.param(list(results.PROGRAMS), marks=pytest.mark.slow)], ids=["a few", "all"]
+)
 def test_each_program_gives_what_it_gives_without_the_patch(plain_and_patched, names):
     plain, patched = plain_and_patched(results, *names)
     found = {name: differences(patched[name], plain[name], 1e-5 * (name in results.ROUNDED))[:3] for name in names}
