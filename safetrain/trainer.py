@@ -17,6 +17,7 @@ from safetrain.data.buckets import Padder, check_buckets
 from safetrain.data.feed import Feed
 from safetrain.data.inputs import Batching, open_feed
 from safetrain.data.layout import Layout
+from safetrain.data.shielding import shielded
 from safetrain.data.weights import ClassWeights
 from safetrain.loop import fit_arguments, own_methods
 from safetrain.loop.blocks import first_layouts
@@ -190,10 +191,10 @@ class SafeTrainer:
         runner = self._runners.train("`fit`")
         rules, span = runner.batch_rules, fit_arguments.epoch_range(initial_epoch, epochs)
         frequency = fit_arguments.validation_frequency(validation_freq)
-        data, held_out = rules.data(x, y, sample_weight), None
+        data, held_out = shielded(rules.data(x, y, sample_weight), callbacks, self._guard.require), None
         how = rules.batching(
             arguments.optional_count("batch_size", batch_size),
-            arguments.step_cap("steps_per_epoch", steps_per_epoch),
+            rules.step_cap("steps_per_epoch", steps_per_epoch),
             training=True,
             shuffle=arguments.shuffle(shuffle),
             shuffle_was_passed=shuffle is not arguments.SHUFFLE_BY_DEFAULT,
@@ -206,7 +207,7 @@ class SafeTrainer:
             tester = self._runners.test("Validation")
             held_how = tester.batch_rules.batching(
                 arguments.optional_count("validation_batch_size", validation_batch_size) or how.batch_size,
-                arguments.step_cap("validation_steps", validation_steps),
+                tester.batch_rules.step_cap("validation_steps", validation_steps),
                 loading=how.loading,
             )
             if validation_data is None:
@@ -214,6 +215,7 @@ class SafeTrainer:
                 validation_data, first_row = (x, y, sample_weight), held.rows.start
             else:
                 held, first_row = tester.batch_rules.validation_data(validation_data), 0
+                held = shielded(held, callbacks, self._guard.require)
             own = OwnEvaluate.of(tester.model, validation_data, first_row, held_how, self._in_place_of_keras())
             held_out = HeldOut(tester, held, held_how, frequency, own)
         return self._fit(FitArguments(runner, data, how, span, held_out, callbacks, verbose, self._seed))
@@ -402,8 +404,9 @@ class SafeTrainer:
                 yield self._call_own("predict", (x,), {name: options[name] for name in takes})
 
     def _one_pass_batching(self, runner: Runner, batch_size: Any, steps: Any) -> Batching:
-        batch_size, steps = arguments.optional_count("batch_size", batch_size), arguments.step_cap("steps", steps)
-        return runner.batch_rules.batching(batch_size, steps, loading=self._keras_2_arguments.loading)
+        rules = runner.batch_rules
+        batch_size, steps = arguments.optional_count("batch_size", batch_size), rules.step_cap("steps", steps)
+        return rules.batching(batch_size, steps, loading=self._keras_2_arguments.loading)
 
     @contextlib.contextmanager
     def _one_pass(

@@ -236,6 +236,12 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @needed
+def autograph_enabled() -> contextlib.AbstractContextManager[Any]:
+    """Have the libraries that ask whether AutoGraph is on, as Keras 2 does for a layer's `call`, hear that it is."""
+    return ag_ctx.ControlStatusCtx(status=ag_ctx.Status.ENABLED)
+
+
+@needed
 def default_summary_writer() -> Any:
     return summary_ops_v2._summary_state.writer
 

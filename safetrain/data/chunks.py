@@ -1,5 +1,6 @@
 """The unit in which data reaches a step."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from safetrain.data.layout import Layout
@@ -13,6 +14,8 @@ class Chunk(NamedTuple):
     stacked: bool = False
     start: int = 0
     stop: int = 1
+    marks: Sequence[str] = ()
+    """Among workers, at a pass's start: some marks of its order, of which one at least must be the same for all."""
 
     @property
     def steps(self) -> int:

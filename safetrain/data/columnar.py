@@ -1,15 +1,20 @@
 """Polars frames, Arrow tables and Hugging Face columns, converted some rows at a time. A missing number is NaN."""
 
+import decimal
+import threading
+import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from safetrain.data.storage import Storage, comes_from, stacked
+from safetrain.data import arrow
+from safetrain.data.storage import Storage, comes_from, missing_text, stacked
 
 # Converting costs a call for each column, however few the rows.
 _ROWS_WORTH_A_CALL, _BYTES_WORTH_A_CALL = 2048, 1 << 20
-_FIRST_ROWS = 64
+_NUMBER_OBJECTS = (bool, int, float, decimal.Decimal, type(None))
+_FIRST_ROWS, _ROWS_SEARCHED_AT_ONCE = 64, 1 << 16
 
 
 class _Columnar(Storage):
@@ -25,9 +30,13 @@ class _Columnar(Storage):
         for name, values, has_gaps in columns:
             is_text = values.dtype.kind in "OSU" and all(isinstance(each, (str, bytes)) for each in values.flat)
             if is_text and has_gaps:
-                raise ValueError(
-                    f"`{name}` has missing values, and a tensor of text can't hold one. Fill or drop them."
-                )
+                raise missing_text(name)
+            if (
+                values.dtype.hasobject
+                and all(isinstance(each, _NUMBER_OBJECTS) for each in values.flat)
+                and values.size
+            ):
+                values = values.astype(np.float64)
             if not is_text and values.dtype.kind not in "biufc":
                 raise ValueError(f"`{name}` holds neither numbers nor text, and a tensor holds only those. Convert it.")
             text += [name] * is_text
@@ -41,7 +50,7 @@ class _Columnar(Storage):
             )
         first = self._checked(slice(0, min(rows, 1)))
         self.shape, self.sample = (rows, *first.shape[1:]), np.empty(0, np.result_type(*dtypes))
-        self.chunk_rows = max(1, min(_ROWS_WORTH_A_CALL, len(dtypes) * _BYTES_WORTH_A_CALL // max(1, first.nbytes)))
+        self.chunk_rows = max(1, min(_ROWS_WORTH_A_CALL, len(dtypes) * _BYTES_WORTH_A_CALL // self.row_bytes))
 
 
 class _Polars(_Columnar):
@@ -53,7 +62,9 @@ class _Polars(_Columnar):
         columns = {f"{name}[{each.name!r}]": each for each in data} if is_table else {name: data}
         firsts = {label: stacked(each.drop_nulls()[:_FIRST_ROWS], label) for label, each in columns.items()}
         _refuse_lists_in_table(firsts, is_table)
-        self._describe(len(data), [(label, firsts[label], each.null_count() > 0) for label, each in columns.items()])
+        if is_table and (together := self._checked(slice(0, _FIRST_ROWS))).dtype.kind in "biuf":
+            firsts = dict.fromkeys(firsts, together)  # Polars finds them a common type, even for decimals and dates
+        self._describe(len(data), [(label, firsts[label], _has_gaps(each)) for label, each in columns.items()])
         self.reads_any_row = all(each.n_chunks() == 1 for each in columns.values())  # or a gather may join them
 
     def _read(self, rows: Any) -> Any:
@@ -68,14 +79,14 @@ class _Arrow(_Columnar):
         self._data, self._is_table = data, hasattr(data, "column_names")
         labels = [f"{name}[{label!r}]" for label in data.column_names] if self._is_table else [name]
         columns = dict(zip(labels, data.columns if self._is_table else [data], strict=True))
-        firsts = {label: stacked(_from_arrow(_first_present(each)), label) for label, each in columns.items()}
+        firsts = {label: stacked(arrow.first_present(each, _FIRST_ROWS), label) for label, each in columns.items()}
         _refuse_lists_in_table(firsts, self._is_table)
-        self._describe(len(data), [(label, firsts[label], each.null_count > 0) for label, each in columns.items()])
-        self.reads_any_row = all(getattr(each, "num_chunks", 1) == 1 for each in columns.values())  # `take` joins them
+        self._describe(len(data), [(label, firsts[label], arrow.has_gaps(each)) for label, each in columns.items()])
+        self.reads_any_row = all(map(arrow.takes_any_row, columns.values()))
 
     def _read(self, rows: Any) -> Any:
         some = self._data[rows] if isinstance(rows, slice) else self._data.take(rows)
-        return np.stack([_from_arrow(each) for each in some.columns], axis=1) if self._is_table else _from_arrow(some)
+        return np.stack(list(map(arrow.to_numpy, some.columns)), axis=1) if self._is_table else arrow.to_numpy(some)
 
 
 class _HuggingFace(_Columnar):
@@ -83,23 +94,67 @@ class _HuggingFace(_Columnar):
 
     def __init__(self, column: Any, name: str) -> None:
         super().__init__(name)
-        self._column, self._as_arrow, has_gaps = column, None, False
-        dataset = column.source
-        if hasattr(dataset, "with_format") and dataset.format["type"] != "custom":
-            alone = dataset.select_columns([column.column_name])
-            stored = alone.data.column(column.column_name)
-            if dataset.format["type"] is None and _is_plain(stored.type):
-                self._as_arrow = alone.with_format("arrow")
-            elif dataset.format["type"] is None:
-                self._column = alone.with_format("numpy")[column.column_name]
-            # A selection of rows shares the table of all, so missing text is left to show when it is read.
-            has_gaps = stored.null_count > 0 and len(stored) == len(dataset)
-        first = self._checked(slice(0, _FIRST_ROWS))
-        present = np.array([each for each in first if each is not None]) if first.dtype.kind == "O" else first
-        self._describe(len(column), [(name, present, has_gaps)])
+        self._column, self._as_arrow = column, None
+        dataset, (top, *inner) = _dataset_and_path(column)
+        alone = dataset.select_columns([top])
+        stored, has_gaps = alone.data.column(top), False
+        if arrow.is_plain(stored.type):
+            selected, step = alone.with_format("arrow"), _ROWS_SEARCHED_AT_ONCE
+            pieces = (selected[start : start + step].column(0) for start in range(0, len(dataset), step))
+            has_gaps = arrow.has_gaps(stored) and any(map(arrow.has_gaps, pieces))
+            self._as_arrow = selected if dataset.format["type"] is None else None
+        else:
+            self.reads_any_row = True  # decoding a row costs far more than finding it
+            if dataset.format["type"] is None and not inner:
+                self._column = alone.with_format("numpy")[top]
+        self._describe(len(column), [(name, _present(self._checked(slice(0, _FIRST_ROWS))), has_gaps)])
 
     def _read(self, rows: Any) -> Any:
-        return self._column[rows] if self._as_arrow is None else _from_arrow(self._as_arrow[rows].column(0))
+        return self._column[rows] if self._as_arrow is None else arrow.to_numpy(self._as_arrow[rows].column(0))
+
+
+class _Transformed(_Columnar):
+    """A column of a `datasets.Dataset` that has a transform, which runs at each reading and may draw at random."""
+
+    reads_any_row, is_fixed, is_read_by_batch = True, False, True
+
+    def __init__(self, column: Any, name: str) -> None:
+        super().__init__(name)
+        dataset, self._path = _dataset_and_path(column)
+        self._readings = _Readings.of(dataset)
+        self._describe(len(column), [(name, _present(self._checked(slice(0, _FIRST_ROWS))), False)])
+
+    def before_draws(self, rows: np.ndarray) -> list[np.ndarray]:
+        stored = self._readings.dataset.select_columns(self._path[:1]).with_format("arrow")
+        return [np.array(repr(stored[rows].to_pydict()))]
+
+    def _read(self, rows: Any) -> Any:
+        values = self._readings.batch(rows)[self._path[0]]
+        for key in self._path[1:]:
+            values = [each[key] for each in values]
+        return values
+
+
+class _Readings:
+    """The one reader of a transformed data set. Its columns share each reading, so that an image keeps its mask."""
+
+    _by_dataset: ClassVar["weakref.WeakValueDictionary[int, _Readings]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self._lock = dataset, threading.Lock()
+        self._latest: dict[int, tuple[Any, Any]] = {}
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_Readings":
+        return cls._by_dataset.setdefault(id(dataset), cls(dataset))
+
+    def batch(self, rows: Any) -> Any:
+        """Return all columns of these rows. Asked again with the very same object, it doesn't read again."""
+        with self._lock:  # training and validation read on a thread each
+            asked, batch = self._latest.pop(thread := threading.get_ident(), (None, None))
+            batch = batch if asked is rows else self.dataset[rows]
+            self._latest = {**dict(list(self._latest.items())[-2:]), thread: (rows, batch)}
+            return batch
 
 
 def is_columnar(value: Any) -> bool:
@@ -109,8 +164,9 @@ def is_columnar(value: Any) -> bool:
 
 
 def storage_of(value: Any, name: str) -> Storage:
-    kind = _Polars if comes_from(value, "polars") else _Arrow if comes_from(value, "pyarrow") else _HuggingFace
-    return kind(value, name)
+    if comes_from(value, "datasets"):
+        return (_Transformed if _dataset_and_path(value)[0].format["type"] == "custom" else _HuggingFace)(value, name)
+    return (_Polars if comes_from(value, "polars") else _Arrow)(value, name)
 
 
 def _refuse_lists_in_table(firsts: dict[str, np.ndarray], is_table: bool) -> None:
@@ -121,30 +177,23 @@ def _refuse_lists_in_table(firsts: dict[str, np.ndarray], is_table: bool) -> Non
         )
 
 
-def _first_present(column: Any) -> Any:
-    pieces = (column[start : start + (1 << 16)].drop_null() for start in range(0, len(column), 1 << 16))
-    return next(filter(len, pieces), column[:0])[:_FIRST_ROWS] if column.null_count else column[:_FIRST_ROWS]
+def _dataset_and_path(column: Any) -> tuple[Any, list[str]]:
+    """Return a Hugging Face column's data set, and the keys that lead to it."""
+    if not hasattr(column.source, "column_name"):
+        return column.source, [column.column_name]
+    dataset, path = _dataset_and_path(column.source)
+    return dataset, [*path, column.column_name]
 
 
-def _is_plain(kind: Any) -> bool:
-    """Tell whether an Arrow type holds no struct. A struct is a file to decode, such as an image."""
-    kind = getattr(kind, "storage_type", kind)
-    return _is_plain(kind.value_type) if hasattr(kind, "value_field") else not kind.num_fields
+def _present(values: np.ndarray) -> np.ndarray:
+    return np.array([each for each in values.flat if each is not None]) if values.dtype.kind == "O" else values
 
 
-def _from_arrow(column: Any) -> np.ndarray:
-    """Convert an Arrow column to NumPy. Lists of one length become an axis; others stay objects, and are refused."""
-    if hasattr(column, "chunks"):
-        column = column.combine_chunks()
-    if hasattr(column.type, "storage_type"):
-        shape = getattr(column.type, "shape", None) if hasattr(column.storage.type, "list_size") else None
-        values = _from_arrow(column.storage)
-        return values.reshape(len(values), *shape) if shape and None not in shape else values
-    if hasattr(column, "dictionary_decode"):
-        column = column.dictionary_decode()
-    if hasattr(column.type, "value_field") and len(column) and not column.null_count:
-        lengths = np.asarray(column.value_lengths())
-        if (lengths == lengths[0]).all():
-            values = _from_arrow(column.flatten())
-            return values.reshape(len(column), lengths[0], *values.shape[1:])
-    return column.to_numpy(zero_copy_only=False)
+def _has_gaps(series: Any) -> bool:
+    """Tell whether a value is missing, at any depth of a Polars series."""
+    if series.null_count() or not series.dtype.is_nested():
+        return series.null_count() > 0
+    if hasattr(series.dtype, "fields"):
+        return any(map(_has_gaps, series.struct.unnest()))
+    step = _ROWS_WORTH_A_CALL
+    return any(_has_gaps(series[start : start + step].explode()) for start in range(0, len(series), step))

@@ -1,5 +1,7 @@
 """A `Column` for each kind of array in memory. Each gathers and casts rows without copying the whole array."""
 
+import copy
+import functools
 import mmap
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +15,7 @@ from safetrain.data.column import Column, Rows
 from safetrain.data.dtypes import batch_dtype
 from safetrain.data.layout import LeafSpec
 from safetrain.data.sparse_arrays import CompressedRows, compressed_rows, is_sparse
-from safetrain.data.storage import Sliced, stays_where_it_is
+from safetrain.data.storage import Sliced, measured_row_bytes, stays_where_it_is
 from safetrain.data.stored import StoredColumn
 
 # Gathering and casting in pieces keeps the uncast copy in the processor's cache.
@@ -28,12 +30,32 @@ class DenseColumn(Column):
         self._dtype = batch_dtype(array, name, cast)
         self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=array.shape)
 
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return (
+            measured_row_bytes(len(self), lambda rows: self._array[rows])
+            if self._dtype.hasobject
+            else super().row_bytes
+        )
+
     @property
     def resident(self) -> dict[int, int]:
         whole = self._array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
         return {} if isinstance(whole.base, mmap.mmap) else {id(whole): whole.nbytes}
+
+    @property
+    def writable(self) -> Any:
+        whole = self._array
+        while not whole.flags.writeable and isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        return self._array if whole.flags.writeable else None
+
+    def copied(self) -> Column:
+        twin = copy.copy(self)
+        twin._array = self._array.copy()
+        return twin
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         if self.spec.dtype == tf.string:
@@ -60,9 +82,26 @@ class FrameColumn(Column):
         self._frame, self._dtype = frame, frames.common_dtype(frame, name, cast)
         self.spec = LeafSpec.of(np.empty(0, self._dtype))._replace(shape=frame.shape)
 
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return (
+            measured_row_bytes(len(self), lambda rows: self.gather(rows)[0])
+            if self._dtype.hasobject
+            else super().row_bytes
+        )
+
     @property
     def resident(self) -> dict[int, int]:
         return {id(self._frame): int(self._frame.memory_usage().sum())}
+
+    @property
+    def writable(self) -> Any:
+        return self._frame
+
+    def copied(self) -> Column:
+        twin = copy.copy(self)
+        twin._frame = self._frame.copy()
+        return twin
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [frames.to_array(self._frame.iloc[rows], self._dtype)]

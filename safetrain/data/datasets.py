@@ -1,6 +1,7 @@
 """A `tf.data.Dataset` as a source of chunks, and how to find a place in one again."""
 
 import functools
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,7 +46,7 @@ class DatasetSource(StreamSource):
         resident = {
             id(each): each.shape.num_elements() * each.dtype.size for each in tensors if each.dtype != tf.string
         }
-        return SourceMemory(resident=resident, buffers=counters.buffers(self.given))
+        return SourceMemory(self.info.bytes_shuffled_from_files, resident, buffers=counters.buffers(self.given))
 
     def expect_saves(self, *, often: bool) -> None:
         self._states, self._is_checkpointed = IteratorStates(self.info), often
@@ -59,6 +60,7 @@ class DatasetSource(StreamSource):
             layouts = find()
         if self._states and self._is_checkpointed and layouts and self._handed_out == 0:
             size = sum(spec.nbytes for spec in layouts[0].specs if spec.dense and None not in spec.shape)
+            size += self._waiting[0].text_bytes() if self._waiting else 0
             is_bounded = self.info.state_bytes(size, layouts[0].rows or 1) <= MOST_BYTES
             self._states.saves_iterators = is_bounded and self.info.why_inexact is None
         return layouts
@@ -75,6 +77,13 @@ class DatasetSource(StreamSource):
         chunk = super().read(budget, singly=singly)
         self._handed_out += chunk.steps if chunk else 0
         return chunk
+
+    def marks_of_order(self, first: Chunk) -> list[str]:
+        if self.info.starts_in_python:
+            return super().marks_of_order(first)
+        seeds = [datasets.seeds(shuffle) for shuffle in self.info.shuffles]
+        is_by_chance = not all(map(any, seeds)) or any(map(datasets.is_unordered, self.info.stages))
+        return [secrets.token_hex(8) if is_by_chance else str(seeds)]
 
     def state(self, index: int, unread: int) -> dict[str, Any]:
         return self._states.to_stored(index) if self._states else {}

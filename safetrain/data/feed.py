@@ -169,7 +169,11 @@ class Feed:
 
     def _read(self, singly: bool) -> Chunk | None:
         chunk = None if self._end and self.data_pass >= self._end else self.source.read(self._budget, singly=singly)
-        return self._sharing.chunk(chunk, is_cut=self.source.gathers_own_share) if chunk and self._sharing else chunk
+        if not (chunk and self._sharing):
+            return chunk
+        if self.index == 0 and len(self._sharing.local) < self._sharing.replicas:
+            chunk = chunk._replace(marks=self.source.marks_of_order(chunk))
+        return self._sharing.chunk(chunk, is_cut=self.source.gathers_own_share)
 
     def _note_size(self, chunk: Chunk) -> None:
         if chunk.layout != self._last_layout:

@@ -17,9 +17,11 @@ from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
 from safetrain.data.datasets import DatasetSource
 from safetrain.data.feed import EpochRules, Feed
+from safetrain.data.order import Shuffle
 from safetrain.data.pipeline import require_a_full_batch
 from safetrain.data.py_datasets import PyDatasetSource
 from safetrain.data.shares import Sharing
+from safetrain.data.shuffles import Sweeps
 from safetrain.data.source import Source
 from safetrain.data.streams import GeneratorSource, LoaderSource, NoData, PaddedSource, Prepare
 from safetrain.data.table import Table
@@ -38,7 +40,7 @@ class Batching:
     """The options by which data is cut into batches and epochs."""
 
     batch_size: int | None = None
-    steps: int | None = None
+    steps: float | None = None
     training: bool = False
     shuffle: bool | str = False
     shuffle_was_passed: bool = False
@@ -152,7 +154,7 @@ def open_feed(data: Any, how: Batching) -> Feed:
         warn(f"Limiting steps_per_epoch to {most}")
         steps = most
     stride = 1 if how.behaviour.cuts_executions else how.steps_per_execution
-    cap = steps and math.ceil(steps / stride) * stride
+    cap = math.ceil(steps / stride) * stride if steps else None
     if data is None and cap is None:
         raise ValueError("There is no `x`, so nothing says how long an epoch is. Pass `steps_per_epoch` (or `steps`).")
     source = (
@@ -165,16 +167,17 @@ def open_feed(data: Any, how: Batching) -> Feed:
 def _epoch_rules(source: Source, cap: int | None, how: Batching) -> EpochRules:
     """Return how this edition's own methods would cut such a source into epochs."""
     is_dataset = isinstance(source, DatasetSource)
+    is_whole_pass = cap in (None, source.batches) and not (how.steps or 0) % 1
     if not how.behaviour.runs_out:
         return EpochRules(rewinds=not how.training)
-    if not how.training or isinstance(source, PyDatasetSource) or (is_dataset and cap in (None, source.batches)):
+    if not how.training or isinstance(source, PyDatasetSource) or (is_dataset and is_whole_pass):
         return EpochRules(rewinds=True, keeps_length=is_dataset and source.batches is None, ends_fit=True)
     if source.rows is not None:  # arrays are repeated once for each epoch, and the epochs cut from that
         return EpochRules(wraps=bool(cap), most_passes=how.epochs, ends_fit=True)
     return EpochRules(most_passes=1 if is_dataset else None, ends_fit=True)
 
 
-def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> Source:
+def _arrays(table: Table, how: Batching, steps: float | None, cap: int | None) -> Source:
     batch_size = how.batch_size or (math.ceil(len(table.rows) / steps) if steps else DEFAULT_BATCH_SIZE)
     if how.class_weight is not None:
         table = table.weighted(ClassWeights(how.class_weight, how.behaviour))
@@ -182,30 +185,22 @@ def _arrays(table: Table, how: Batching, steps: int | None, cap: int | None) -> 
         table = table.first(cap * batch_size)
     if how.drop_remainder:
         require_a_full_batch(table, batch_size)
-    if how.shuffle is True:
-        _say_if_chunks_are_too_large(table)
+    sweeps = Sweeps.of(table) if how.shuffle is True else None
+    if sweeps and sweeps.sweeps >= _READS_WORTH_MENTIONING:
+        tell(
+            f"to mix its rows in little memory, the data is read {sweeps.sweeps} times an epoch. Rows that are stored "
+            "in a random order, in chunks of about 1 MiB, would be read once."
+        )
     padded = how.buckets and any(column.spec.ragged_rank for column in table.columns)
     source = ArraySource(
         table,
         batch_size,
-        how.shuffle,
-        how.seed or 0,
+        Shuffle(how.shuffle, how.seed or 0, sweeps, how.shuffle == "batch" and how.behaviour.moves_batches),
         drop_remainder=how.drop_remainder,
         run_on=how.training,
         sharing=None if padded else how.sharing,
     )
     return PaddedSource(source, Prepare(Batch.of, Padder(how.buckets))) if how.buckets and padded else source
-
-
-def _say_if_chunks_are_too_large(table: Table) -> None:
-    if (lanes := table.lanes()) is None:
-        return
-    _, chunk_rows = max(column.chunking for column in table.columns if column.chunking)
-    if (reads := min(chunk_rows, len(table.rows)) // lanes.run_rows) >= _READS_WORTH_MENTIONING:
-        tell(
-            f"the data is stored in chunks of {chunk_rows:,} rows, so shuffling it in little memory reads each about "
-            f"{reads} times an epoch. Chunks of {max(1, lanes.run_rows // 8):,} whole rows would be read once."
-        )
 
 
 def _stream(data: Any, how: Batching) -> Source:

@@ -10,7 +10,10 @@ import tensorflow as tf
 
 from safetrain import arguments
 from safetrain.data import nests
-from safetrain.data.table import Order, Table
+from safetrain.data.order import Order, Shuffle
+from safetrain.data.shuffles import Sweeps
+from safetrain.data.table import Table
+from safetrain.data.windows import Reader
 from safetrain.errors import SafeTrainError
 
 
@@ -24,11 +27,11 @@ class Loader:
         self.load, self.table = load, table
         self.error: Exception | None = None
         """What `load` last raised; TensorFlow passes on only its text."""
-        self._dtypes = [dtype for column in table.columns for dtype in column.part_dtypes]
+        self.dtypes = [dtype for column in table.columns for dtype in column.part_dtypes]
 
     def op(self) -> Callable[..., Sequence[tf.Tensor]]:
         """Return a function for `Dataset.map` that calls `load` with its scalar tensors as integers."""
-        loader, dtypes = weakref.ref(self), self._dtypes
+        loader, dtypes = weakref.ref(self), self.dtypes
 
         def load(*indices: np.ndarray) -> list[np.ndarray]:
             if (alive := loader()) is None:
@@ -45,13 +48,13 @@ class Loader:
         return tf.autograph.experimental.do_not_convert(call)
 
 
-def prefetched(loader: Loader, numbers: range) -> tf.data.Dataset:
-    """Return a data set of `loader.load(number)` for each number. It prefetches one stack, which feeds many steps."""
+def prefetched(loader: Loader) -> tf.data.Dataset:
+    """Return a data set of `loader.load(0)`, `loader.load(1)` and so on. It prefetches one stack."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     options.threading.private_threadpool_size = 1  # the step keeps all of TensorFlow's own threads
-    return tf.data.Dataset.range(numbers.start, numbers.stop).map(loader.op()).prefetch(1).with_options(options)
+    return tf.data.Dataset.range(2**62).map(loader.op()).prefetch(1).with_options(options)
 
 
 def safe_dataset(
@@ -75,13 +78,12 @@ def safe_dataset(
     if drop_remainder:
         require_a_full_batch(table, batch_size)
     seed = arguments.shuffle_seed(seed) if shuffle else 0
-    lanes = table.lanes() if shuffle is True else None
-    order = Order(table.rows, batch_size, shuffle, seed, lanes)
-    prepared, lock = table.prepared(lanes or shuffle is True), threading.Lock()
+    order = Order(table.rows, batch_size, Shuffle(shuffle, seed, Sweeps.of(table) if shuffle is True else None))
+    reader, lock = Reader(table, order), threading.Lock()
 
     def load(lap: int, index: int) -> list[np.ndarray]:
-        with lock:  # several iterators share the cached rows
-            return prepared.gather(order.batches(lap, index, 1))
+        with lock:  # several iterators share the windows
+            return reader.read(lap, index, 1)
 
     loader = Loader(load, table)
 

@@ -24,10 +24,11 @@ _ONLY_TUNING = ("Prefetch", "Cache", "Options", "Snapshot", "AssertCardinality")
 _LEAST_UNKNOWN_ELEMENT = 4096
 _ELEMENT_OVERHEAD = 200
 _PREFETCHED_BATCHES = 16
+_LARGE_FILES, _RECORDS_MEASURED = 64 << 20, 16
 
 
 class PipelineInfo:
-    """The stages of one pipeline, and the state that they keep. Nothing here runs the pipeline."""
+    """The stages of one pipeline, and the state that they keep. Nothing here moves that state."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset = dataset
@@ -53,6 +54,16 @@ class PipelineInfo:
     def shuffles_lazily(self) -> bool:
         """Whether a shuffle draws its seed only when it is reached, so that a pass must be read to be replayed."""
         return _shuffles_lazily(self._dataset, beneath_lazy=False)
+
+    @property
+    def starts_in_python(self) -> bool:
+        """Whether a generator makes its elements."""
+        return any(op.type == "GeneratorDataset" for stage in self.stages for op in _mapped_ops(stage))
+
+    @functools.cached_property
+    def bytes_shuffled_from_files(self) -> int:
+        """The least that its shuffles hold of files that they read directly. Nothing can stop such a reading."""
+        return sum(_bytes_from_files(stage) for stage in self.shuffles if datasets.kind(stage) == "Shuffle")
 
     def origin(self, *, ordered: bool) -> str:
         """Return a checksum of what the pipeline starts from, not of what it yields, which a shuffle changes."""
@@ -154,6 +165,16 @@ def _shuffles_lazily(dataset: tf.data.Dataset, beneath_lazy: bool) -> bool:
     return any(
         _shuffles_lazily(source, beneath_lazy or (kind not in _OPEN_AT_ONCE and names is None)) for source in sources
     )
+
+
+def _bytes_from_files(shuffle: tf.data.Dataset) -> int:
+    [reader] = datasets.inputs(shuffle)
+    if datasets.file_names(reader) is None or (info := PipelineInfo(reader)).shuffles or info.written:
+        return 0
+    if (size := sum(os.path.getsize(path) for path in info.texts() if os.path.isfile(path))) < _LARGE_FILES:
+        return 0
+    shortest = min((len(record.numpy()) for record in reader.take(_RECORDS_MEASURED)), default=0)
+    return min(size, shortest * datasets.buffer_size(shuffle) if datasets.buffer_size(shuffle) >= 0 else size)
 
 
 def _element_bytes(element_spec: Any, unknown: int) -> int:

@@ -15,9 +15,9 @@ from safetrain.data import nests, py_dataset_contents
 from safetrain.data.batches import Batch
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
+from safetrain.data.order import Order, Shuffle
 from safetrain.data.source import OutsideState, ResumePoint, SourceIdentity, SourceMemory
 from safetrain.data.streams import Prepare, StreamSource
-from safetrain.data.table import Order
 from safetrain.data.worker_seeds import WorkerSeeds, state_of_generators
 
 _adopted: tuple[keras.utils.PyDataset, WorkerSeeds]  # set in worker processes only
@@ -184,7 +184,7 @@ class PyDatasetSource(StreamSource):
     def _indices(self, start: int) -> Iterable[int]:
         if (count := self.batches) is None:
             return itertools.count(start)
-        order = Order(range(count), 1, self._shuffle, self._seed).batches(self._pass, start, count)
+        order = Order(range(count), 1, Shuffle(self._shuffle, self._seed)).between(self._pass, start, count)
         return np.arange(count)[order].tolist()
 
 

@@ -1,10 +1,13 @@
 """What a step asks of its batches, so that the loop needn't ask what kind of step it runs."""
 
+import math
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 
+from safetrain import arguments
 from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data.batches import Batch
 from safetrain.data.buckets import Padder
@@ -37,7 +40,12 @@ class BatchRules:
         except ValueError as error:
             raise ValueError(f"In `validation_data`: {error}") from None
 
-    def batching(self, batch_size: int | None, steps: int | None, **others: Any) -> Batching:
+    def step_cap(self, name: str, value: Any) -> float | None:
+        """Return a checked cap on batches. Keras 2 takes a fraction, as `len(x) / batch_size` gives."""
+        is_fraction = isinstance(value, numbers.Real) and 0 < float(value) < math.inf and float(value) % 1
+        return float(value) if is_fraction and self.behaviour.rounds_steps_up else arguments.step_cap(name, value)
+
+    def batching(self, batch_size: int | None, steps: float | None, **others: Any) -> Batching:
         return Batching(batch_size, steps, **vars(self), **others)
 
     def pack(self, x: Any, y: Any, sample_weight: Any) -> Any:

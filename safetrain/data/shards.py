@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from safetrain.data.storage import chunk_rows, is_sliceable
+from safetrain.data import columnar
+from safetrain.data.storage import Sliced, Storage, is_sliceable, stays_where_it_is
 
 # Each map keeps a file open, and macOS allows a process 256.
 _MOST_OPEN = 64
@@ -25,18 +26,20 @@ class Shards:
         if not self._given:
             raise ValueError("`shards` got no parts. Check the pattern or the folder that listed them.")
         keeps_open = sum(isinstance(part, str) for part in self._given) <= _MOST_OPEN
-        self._parts, specs, chunks = [], [], []
+        self._parts, specs, stored = [], [], []
         for number, given in enumerate(self._given):
             part = _opened(given, self._name(number))
-            specs.append((tuple(part.shape), np.asarray(part[:0]).dtype))
-            chunks.append(chunk_rows(part))
-            self._parts.append(part if keeps_open else given)
+            specs.append((tuple(part.shape), (part.sample if isinstance(part, Storage) else part).dtype))
+            stored += [part] if isinstance(part, Storage) else []
+            self._parts.append(given if isinstance(given, str) and not keeps_open else part)
         self._starts = np.cumsum([0, *(shape[0] for shape, _ in specs)])
         self.shape: tuple[int, ...] = (int(self._starts[-1]), *specs[0][0][1:])
         self.dtype = self._common_dtype(specs)
-        self.chunks = (max(chunks), *self.shape[1:])
+        self.chunks = (max((part.chunk_rows for part in stored), default=1), *self.shape[1:])
         self.reads_any_row = len(specs) <= _MOST_OPEN and all(isinstance(part, np.ndarray) for part in self._parts)
         """Whether scattered rows cost little more to read than neighbouring ones."""
+        self.is_fixed = all(part.is_fixed for part in stored)
+        """Whether a row is known to be the same each time that it is read."""
 
     @property
     def ndim(self) -> int:
@@ -81,9 +84,9 @@ class Shards:
             if isinstance(part, np.ndarray):
                 taken[places] = part[wanted]
             elif (np.diff(wanted) == 1).all():
-                taken[places] = part[int(wanted[0]) : int(wanted[-1]) + 1]
+                taken[places] = part.read(slice(int(wanted[0]), int(wanted[-1]) + 1))
             else:
-                taken[places] = np.concatenate([part[row : row + 1] for row in wanted.tolist()])
+                taken[places] = np.concatenate([part.read(slice(row, row + 1)) for row in wanted.tolist()])
         return taken
 
     def _name(self, number: int) -> str:
@@ -92,18 +95,22 @@ class Shards:
 
     def _common_dtype(self, specs: list[tuple[tuple[int, ...], np.dtype[Any]]]) -> np.dtype[Any]:
         first_shape, first_dtype = specs[0]
+        # Whole numbers come as floats from a part in which one is missing.
+        declared = {
+            str(getattr(part, "dtype", getattr(part, "type", number))) for number, part in enumerate(self._given)
+        }
         for number, (shape, dtype) in enumerate(specs):
             if shape[1:] != first_shape[1:]:
                 raise ValueError(
                     f"Shards may differ only in their number of rows, but {self._name(number)} has the shape {shape}, "
                     f"and {self._name(0)} has {first_shape}. Pad or reshape them to one shape."
                 )
-            if dtype != first_dtype and not (dtype.kind == first_dtype.kind in "SU"):
+            if dtype != first_dtype and len(declared) > 1 and not (dtype.kind == first_dtype.kind in "SU"):
                 raise ValueError(
                     f"Shards must share one dtype, but {self._name(number)} is {dtype}, and {self._name(0)} is "
                     f'{first_dtype}. Convert it with .astype("{first_dtype}").'
                 )
-        return max((dtype for _, dtype in specs), key=lambda dtype: dtype.itemsize)
+        return np.result_type(*{dtype for _, dtype in specs})
 
 
 def shards(parts: Iterable[Any]) -> Shards:
@@ -126,12 +133,15 @@ def _opened(part: Any, name: str) -> Any:
                 f"Of the shards, {name} is no whole .npy file of numbers or text ({error}). "
                 "Write it with np.save; an .npz file and an array of objects can't be read in part."
             ) from None
+    if isinstance(part, (np.ndarray, Storage)) and part.shape:
+        return part
+    if columnar.is_columnar(part):
+        if (storage := columnar.storage_of(part, name)).is_read_by_batch:
+            raise ValueError(
+                f"Of the shards, {name} has a transform, which would run for each column apart. "
+                "Join the data sets with datasets.concatenate_datasets, and set the transform on the result."
+            )
+        return storage
     if not is_sliceable(part):
         raise TypeError(f"Of the shards, {name} is a {type(part).__name__}, but must be an array or a .npy path.")
-    try:
-        part[:0]
-    except Exception as error:
-        raise ValueError(
-            f"Of the shards, {name} has no rows to read ({error}). If its file has been closed, keep that open."
-        ) from None
-    return part
+    return Sliced(part, name) if stays_where_it_is(part) or not part.shape else np.asarray(part)

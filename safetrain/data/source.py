@@ -4,9 +4,13 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import tensorflow as tf
+
 from safetrain._private.counters import Buffer
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
+from safetrain.fingerprints.values import digest
 
 
 class ResumePoint(NamedTuple):
@@ -103,6 +107,14 @@ class Source(abc.ABC):
 
         A source that the user could watch reads no further than `budget` batches, and only one ahead if `singly`.
         """
+
+    def marks_of_order(self, first: Chunk) -> list[str]:
+        """Return what shows that several workers read a pass in one order, given its first chunk.
+
+        These are checksums of the first batch's tensors. Augmentation may change some of them, but hardly all.
+        """
+        parts = (tf.nest.flatten(tensor, expand_composites=True) for tensor in first.batch(first.start))
+        return [digest(np.asarray(each) for each in part) for part in parts]
 
     def begin_epoch(self, budget: int | None) -> None:  # noqa: B027
         """Get ready for an epoch of at most `budget` batches."""

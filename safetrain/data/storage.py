@@ -1,7 +1,9 @@
 """Arrays that aren't NumPy's and stay where they are, such as those of h5py and zarr. They are read by slices."""
 
 import abc
+import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ RAGGED_ADVICE = (
 _IN_MEMORY = ("__array_interface__", "__dlpack__", "__cuda_array_interface__")
 # NumPy sees the arrays of these without a copy, or they have no rows on disk to leave there.
 _CONVERTED = ("numpy", "pandas", "tensorflow", "keras", "torch", "jax", "jaxlib")
+_FIXED = ("h5py", "zarr")
+_PLACES_MEASURED, _MOST_ROWS_AT_A_PLACE, _BYTES_AT_A_PLACE, _BYTES_OF_A_STRING = 128, 16, 64 << 10, 56
 
 
 class Storage(abc.ABC):
@@ -27,6 +31,12 @@ class Storage(abc.ABC):
 
     reads_any_row = False
     """Whether `read` also takes an array of scattered rows, at little cost."""
+
+    is_fixed = True
+    """Whether a row is known to be the same each time that it is read."""
+
+    is_read_by_batch = False
+    """Whether the user's code makes its rows, and so must be handed one batch at a time."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -43,7 +53,18 @@ class Storage(abc.ABC):
                 f"`{self.name}` begins with {self.sample.dtype} values, but later holds {values.dtype} ones, or "
                 "missing ones. Fill those in, or store it as floats."
             )
+        if values.dtype.hasobject and self.sample.dtype.kind in "OSUT" and any(each is None for each in values.flat):
+            raise missing_text(self.name)
         return values
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """The memory that a row takes once it is read; for text, on average."""
+        return measured_row_bytes(self.shape[0], self._checked)
+
+    def before_draws(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Return what tells these rows from others, if they come out differently each time."""
+        return []
 
     @abc.abstractmethod
     def _read(self, rows: Any) -> Any:
@@ -66,6 +87,10 @@ class Sliced(Storage):
         super().__init__(name)
         self._array = array
         try:
+            if (
+                comes_from(array, "dask") and np.isnan(array.shape).any()
+            ):  # a filter's result has no length until it runs
+                self._array = array = array.copy().compute_chunk_sizes()
             shape, self.chunk_rows = tuple(array.shape or ()), chunk_rows(array)
         except Exception as error:
             raise unreadable(name, error) from error
@@ -74,6 +99,7 @@ class Sliced(Storage):
         self.sample = self._checked(slice(0, min(shape[0], 2)))
         self.shape = (int(shape[0]), *self.sample.shape[1:])
         self.reads_any_row = getattr(array, "reads_any_row", None) is True
+        self.is_fixed = type(array).__module__.partition(".")[0] in _FIXED or getattr(array, "is_fixed", None) is True
 
     def _read(self, rows: Any) -> Any:
         return self._array[rows]
@@ -114,6 +140,23 @@ def stacked(values: Any, name: str) -> np.ndarray:
     except ValueError:
         raise ValueError(f"`{name}` holds sequences of different lengths. {RAGGED_ADVICE}") from None
     return array
+
+
+def measured_row_bytes(rows: int, read: Callable[[slice], np.ndarray]) -> int:
+    """Return the mean memory of a row, as some rows from all over the array have it."""
+    sizes: list[float] = []
+    for start in sorted(set(np.random.RandomState(0).randint(rows, size=_PLACES_MEASURED).tolist())) if rows else ():
+        count = min(_MOST_ROWS_AT_A_PLACE, max(1, int(_BYTES_AT_A_PLACE / max(1, *sizes)))) if sizes else 1
+        values = read(slice(start, min(rows, start + count)))
+        if values.dtype.kind not in "OSUT":
+            return max(1, values[:1].nbytes)
+        lengths = [len(each) for each in values.flat if isinstance(each, (str, bytes))]
+        sizes.append((sum(lengths) + _BYTES_OF_A_STRING * values.size) / len(values))
+    return max(1, int(sum(sizes) / max(1, len(sizes))))
+
+
+def missing_text(name: str) -> ValueError:
+    return ValueError(f"`{name}` has missing values, and a tensor of text can't hold one. Fill or drop them.")
 
 
 def unreadable(name: str, error: Exception) -> ValueError:

@@ -187,12 +187,16 @@ class StreamSource(Source):
             return None
         batches = [self._waiting.popleft()]
         layout, deadline = batches[0].layout, time.monotonic() + _COLLECT_SECONDS
-        if (capacity := layout.capacity_with(batches[0].text_bytes())) == 1:
+        if (capacity := layout.capacity_with(text := batches[0].text_bytes())) == 1:
             return batches[0].alone()
+        layout_has_text = any(spec.dtype == tf.string for spec in layout.specs)
         while len(batches) < min(capacity, most or capacity) and time.monotonic() < deadline:
             if not (self._waiting or self._pull()) or self._waiting[0].layout != layout:
                 break
             batches.append(self._waiting.popleft())
+            if layout_has_text:
+                text += batches[-1].text_bytes()
+                capacity = min(capacity, layout.capacity_with(text // len(batches)))
         return stack(batches)
 
 

@@ -1,7 +1,7 @@
-"""The user's arrays as one table of rows, and the order in which a pass visits them."""
+"""The user's arrays as one table of rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,14 +11,12 @@ import tensorflow as tf
 
 from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data import nests
-from safetrain.data.batches import text_bytes
-from safetrain.data.block_shuffle import BlockShuffle
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import column_of, is_array
 from safetrain.data.layout import NOTHING, Layout
 from safetrain.data.storage import RAGGED_ADVICE
 from safetrain.data.weights import ClassWeightColumn, ClassWeights, one_for_each_output
-from safetrain.fingerprints.values import digest, sample_rows
+from safetrain.fingerprints.values import SAMPLE_BYTES, digest, sample_rows
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,8 @@ class Table:
     tree: nests.Tree
     leaves: Sequence[Column | None]
     rows: range
+    require_unchanged: Callable[[], None] = lambda: None
+    """Raises ValueError if an array is seen to have been written to."""
 
     @classmethod
     def of(
@@ -43,13 +43,15 @@ class Table:
 
         For a step function, a lone tuple is the whole batch, and tensors keep their dtype.
         """
+        _refuse_sequences(x, y)
+        if behaviour.takes_lists:
+            x, y, sample_weight = (np.asarray(each) if _holds_values(each) else each for each in (x, y, sample_weight))
         if y is None and sample_weight is not None:
             parts = {"x": x, "y": None, "sample_weight": sample_weight}
         else:
             spread = sample_weight if behaviour.combines_weights else one_for_each_output(sample_weight, y)
             parts = {"x": x, "y": y, "sample_weight": spread}
             parts = {name: part for name, part in parts.items() if part is not None}
-        _refuse_sequences(x, y)
         columns = {
             name: column for root, part in parts.items() for name, column in _columns(part, root, for_function).items()
         }
@@ -69,14 +71,10 @@ class Table:
         leaves, tree = nests.flatten((x, y, ClassWeightColumn(y, sample_weight, weights)))
         return replace(self, tree=tree, leaves=leaves)
 
-    def lanes(self) -> BlockShuffle | None:
-        """Return how to shuffle these rows, unless they can be shuffled one by one."""
-        chunked = [chunking for column in self.columns if (chunking := column.chunking)]
-        return BlockShuffle.of(len(self.rows), sum(size for size, _ in chunked), max(chunked)[1]) if chunked else None
-
-    def prepared(self, order: BlockShuffle | bool) -> "Table":
-        """Return a table for one thread to read: by lanes, shuffled row by row, or in turn."""
-        return replace(self, leaves=[None if leaf is None else leaf.prepared(self.rows, order) for leaf in self.leaves])
+    @property
+    def is_fixed(self) -> bool:
+        """Whether each row is known to be the same each time that it is read."""
+        return all(column.is_fixed for column in self.columns)
 
     def first(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count])
@@ -94,16 +92,13 @@ class Table:
         row_bytes = sum(column.batch_spec(1).nbytes if column.spec.dense else 1024 for column in self.columns)
         specs = ", ".join(str(column.batch_spec(len(self.rows))) for column in self.columns)
         rows = sample_rows(self.rows, row_bytes)
-        return f"{specs} with checksum {digest(part for column in self.columns for part in column.sample(rows))}"
+        return f"{specs} with checksum {digest(part for column in self.columns for part in _sample(column, rows))}"
 
     def text_bytes(self, batch_size: int) -> int:
-        """Return the length of a batch's strings, as a sample of the rows has it."""
-        texts = [column for column in self.columns if column.spec.dense and column.spec.dtype == tf.string]
-        if not texts:
-            return 0
-        rows = sample_rows(self.rows, sum(column.batch_spec(1).nbytes for column in texts))
-        parts = [part for column in texts for part in column.sample(rows)]
-        return text_bytes(parts) * batch_size // max(1, len(parts[0]))
+        """Return the memory of a batch's strings, as a sample of the rows has it."""
+        return batch_size * sum(
+            each.row_bytes for each in self.columns if each.spec.dense and each.spec.dtype == tf.string
+        )
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [part for column in self.columns for part in column.gather(rows)]
@@ -114,41 +109,24 @@ class Table:
         return [column.assemble([next(remaining) for _ in column.part_dtypes], rows) for column in self.columns]
 
 
-class Order:
-    """The rows of each pass: a pure function of the seed and the pass, so that a resumed run finds its place."""
+def _sample(column: Column, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield what a fingerprint hashes of a column. Long text comes in pieces, which spell the list of all of it."""
+    is_text = column.spec.dense and column.spec.dtype == tf.string and not column.draws_at_random
+    if not is_text or (pieces := min(len(rows), len(rows) * column.row_bytes // SAMPLE_BYTES)) < 2:
+        yield from column.sample(rows)
+        return
+    for number, some in enumerate(np.array_split(rows, pieces)):
+        spelled = (
+            f"{', ' if number else '['}{repr(column.sample(some)[0].tolist())[1:-1]}{']' * (number == pieces - 1)}"
+        )
+        yield np.frombuffer(spelled.encode(), np.uint8)
 
-    def __init__(
-        self, rows: range, batch_size: int, shuffle: bool | str, seed: int, lanes: BlockShuffle | None = None
-    ) -> None:
-        self._lanes = lanes
-        self._rows, self._batch_size, self._shuffle, self._seed = rows, batch_size, shuffle, seed
-        self._latest: tuple[int, np.ndarray] | None = None
 
-    def batches(self, data_pass: int, first: int, count: int) -> Rows:
-        start, stop = first * self._batch_size, (first + count) * self._batch_size
-        if not self._shuffle:
-            rows = self._rows[start:stop]
-            return slice(rows.start, rows.stop)
-        if self._shuffle == "batch":
-            shuffled = [
-                self._permute(self._rows[at : at + self._batch_size], data_pass, at)
-                for at in range(start, stop, self._batch_size)
-            ]
-            return np.concatenate(shuffled)
-        latest = self._latest
-        if latest is None or latest[0] != data_pass:
-            latest = self._latest = None  # never hold two passes' indices
-            latest = self._latest = data_pass, self._permute(self._rows, data_pass)
-        return latest[1][start:stop]
-
-    def _permute(self, rows: range, *key: int) -> np.ndarray:
-        # RandomState, because NumPy promises never to change its stream, and checkpoints outlive upgrades.
-        random = np.random.RandomState(np.random.PCG64([self._seed, *key]))
-        if self._lanes:
-            return self._lanes.order(rows, random)
-        order = np.arange(rows.start, rows.stop, dtype=np.int32 if rows.stop < 2**31 else np.int64)
-        random.shuffle(order)
-        return order
+def _holds_values(value: Any) -> bool:
+    """Tell whether a list holds numbers or text, at any depth, rather than arrays."""
+    if not (isinstance(value, (list, tuple)) and value):
+        return False
+    return isinstance(value[0], (int, float, str, bytes, np.generic)) or _holds_values(value[0])
 
 
 def _refuse_sequences(x: Any, y: Any) -> None:

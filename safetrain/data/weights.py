@@ -9,7 +9,6 @@ import numpy as np
 from safetrain._private import editions
 from safetrain._private.editions.behaviour import KerasBehaviour
 from safetrain.data import nests
-from safetrain.data.block_shuffle import BlockShuffle
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import as_numpy
 from safetrain.data.layout import LeafSpec
@@ -65,10 +64,8 @@ class ClassWeightColumn(Column):
             raise ValueError("`class_weight` needs dense labels. Pass `sample_weight` instead.")
         self._labels, self._by_sample, self._weights = labels, by_sample, weights
         self.spec = LeafSpec.of(np.empty(0, editions.floatx()))._replace(shape=labels.spec.shape[:-1] or (len(labels),))
-
-    def prepared(self, rows: range, order: BlockShuffle | bool) -> Column:
-        by_sample = None if self._by_sample is None else self._by_sample.prepared(rows, order)
-        return ClassWeightColumn(self._labels.prepared(rows, order), by_sample, self._weights)
+        self.chunk_rows = labels.chunk_rows or (None if by_sample is None else by_sample.chunk_rows)
+        self.is_fixed = labels.is_fixed and (by_sample is None or by_sample.is_fixed)
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         by_sample = None if self._by_sample is None else self._by_sample.gather(rows)[0]

@@ -78,10 +78,16 @@ class Workers:
     def steps_to_run(self, chunk: Chunk | None) -> int:
         """Return the fewest steps that any worker has in its next chunk."""
         steps, rows = (chunk.steps, str(chunk.layout.leaves[-1])) if chunk else (0, None)
-        offers = self.exchange([steps, rows])
-        if len({rows for _, rows in offers}) > 1:
+        offers, sizes, marks = zip(*self.exchange([steps, rows, list(chunk.marks) if chunk else []]), strict=True)
+        if len(set(sizes)) > 1:
             self.require_same({"size of the next batch": rows or "run out of data"})
-        return min(steps for steps, _ in offers)
+        if all(marks) and all(len(set(each)) > 1 for each in zip(*marks, strict=False)):
+            raise ValueError(
+                "The workers don't read the same batches, of which each takes its share, so some rows would be "
+                "repeated and others missed. Give every worker all of the data, without deterministic=False, and "
+                "seed its shuffle alike on each, as keras.utils.set_random_seed(0) does."
+            )
+        return min(offers)
 
     @contextlib.contextmanager
     def watching_peers(self) -> Iterator[None]:

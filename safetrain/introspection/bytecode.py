@@ -68,6 +68,8 @@ def instructions(code: CodeType) -> Iterator[Op]:
             yield Op("COPY", effect, effect, joins)
         elif name == "LOAD_CONST" and isinstance(each.argval, slice):  # from Python 3.14 on
             yield from _built_slice(each.argval, joins)
+        elif name.startswith("INPLACE_") or (name == "BINARY_OP" and each.argrepr.endswith("=")):
+            yield Op("IN_PLACE", each.argval, effect, joins)
         else:
             yield Op(
                 "BINARY_SUBSCR" if name == "BINARY_OP" and each.argrepr == "[]" else name, each.argval, effect, joins

@@ -22,7 +22,11 @@ def require_room(guard: MemoryGuard, batch_bytes: int, model: Any, runner: Runne
         if weights > _WORTH_ESTIMATING and len(optimizers) == len(unbuilt) == 1
         else 0
     )
-    what = "the batches and the optimizer's state" if slots else "the batches (a smaller `batch_size` needs less)"
+    what = (
+        "the batches and the optimizer's state"
+        if slots
+        else "the batches (a smaller `batch_size` or `shuffle` buffer needs less)"
+    )
     guard.require(batch_bytes + slots, what)
 
 

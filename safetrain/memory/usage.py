@@ -1,7 +1,10 @@
 """Readings of a process's memory. On each system, the figure is the one that the system runs out of."""
 
+import contextlib
+import functools
 import os
 import platform
+import re
 import sys
 import time
 
@@ -10,6 +13,8 @@ import psutil
 from safetrain.memory import allocators, macos
 
 _WORTH_TRIMMING = 64 << 20
+_WORTH_ANOTHER_LOOK = 16 << 20
+_FILE_MAPPING = rb"(?ms)^(?:\S+ ){5} */(?!dev/|memfd:).*?^Rss: +(\d+).*?^Anonymous: +(\d+)"
 
 
 def memory_usage() -> int:
@@ -26,8 +31,10 @@ def usage_of(pid: int) -> int:
     system = platform.system()
     if system == "Linux":
         private = _sum_fields(f"/proc/{pid}/status", b"RssAnon", b"RssShmem", b"VmSwap")
-        if private is not None:  # a sandbox that imitates Linux may offer only RSS
+        if private is not None:
             return private
+        rss = psutil.Process(pid).memory_info().rss  # gVisor, which imitates Linux, lacks those fields
+        return rss - _mapped_files(pid, rss // _WORTH_ANOTHER_LOOK, int(time.monotonic()))
     if system == "Darwin":
         return macos.footprint(pid)
     info = psutil.Process(pid).memory_info()
@@ -84,6 +91,15 @@ def gpu_memory() -> int | None:
     except ValueError:  # the device's allocator keeps no statistics
         return None
     return in_use or None  # Metal's reports zero
+
+
+@functools.lru_cache(maxsize=8)
+def _mapped_files(pid: int, *_: int) -> int:
+    """Return the resident bytes of mapped files. That takes milliseconds, so only new arguments bring a new look."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps", "rb") as file:
+        mappings = re.findall(_FILE_MAPPING, file.read())
+        return sum(int(resident) - int(anonymous) for resident, anonymous in mappings) * 1024
+    return 0
 
 
 def _sum_fields(path: str, *names: bytes) -> int | None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from safetrain import packages
 
@@ -60,16 +60,38 @@ class _Waiter(importlib.abc.MetaPathFinder):
             spec = importlib.util.find_spec(fullname)
         finally:
             self._is_searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        loader, load = spec.loader, spec.loader.exec_module
-
-        def load_and_act(module: ModuleType) -> None:
-            del vars(loader)["exec_module"]
-            load(module)
-            self._leave()
-            for act in self.acts:
-                act()
-
-        vars(loader)["exec_module"] = load_and_act
+        if spec is not None and spec.loader is not None:
+            kind = _Loader if hasattr(spec.loader, "exec_module") else _OldLoader
+            spec.loader = kind(spec, self._loaded)  # type: ignore[assignment]
         return spec
+
+    def _loaded(self) -> None:
+        self._leave()
+        for act in self.acts:
+            act()
+
+
+class _OldLoader:
+    """A stand-in for a loader that has only `load_module`, as MLflow's has. It steps aside as the loading begins."""
+
+    def __init__(self, spec: ModuleSpec, loaded: Callable[[], None]) -> None:
+        self._spec, self._loader, self._loaded = spec, cast(Any, spec.loader), loaded
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def load_module(self, name: str) -> ModuleType:
+        self._spec.loader = self._loader
+        module = self._loader.load_module(name)
+        self._loaded()
+        return module
+
+
+class _Loader(_OldLoader):
+    """A stand-in for a loader of today's kind."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        if cast(Any, self._spec.loader) is self:  # or another hook has wrapped it in turn
+            self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._loaded()

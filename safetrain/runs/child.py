@@ -17,11 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from safetrain.memory.tree import ProcessTree
 from safetrain.runs.errors import TransferError
 from safetrain.runs.payload import Payload, pack, unpack
+from safetrain.runs.settings import Settings
 
 RESULT_ADVICE = (
     "Return plain data instead: numbers, arrays, or `trainer.snapshot()` to restore into a model built by the caller."
@@ -30,19 +29,21 @@ RESULT_ADVICE = (
 
 @dataclasses.dataclass(frozen=True)
 class ProcessContext:
-    """The parent's working directory, environment and paths, which a fork of an older server doesn't inherit."""
+    """The parent's directory, environment, paths and settings, which a fork of an older server doesn't inherit."""
 
     directory: str
     environment: dict[str, str]
     path: list[str]
     argv: list[str]
     scratch: str  # the parent's temporary folder for this call
+    settings: Settings
 
     def adopt(self) -> None:
         os.chdir(self.directory)
         os.environ.clear()
         os.environ.update(self.environment)
         sys.path[:], sys.argv[:] = self.path, self.argv
+        self.settings.adopt()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +83,6 @@ def _prepare_process() -> None:
     )
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
-    np.random.seed()  # or every fork would draw the same numbers
     with contextlib.suppress(OSError):  # if Linux must kill something, let it be this call and not the sweep
         Path("/proc/self/oom_score_adj").write_text("1000")
 

@@ -145,6 +145,7 @@ def _keras_run() -> str | None:
 
 def _clean_tensorflow() -> Freed:
     from safetrain._private import caches
+    from safetrain.introspection import seeded_ops
 
     py_functions = caches.py_function_count()
     _reset_default_graph()
@@ -157,7 +158,7 @@ def _clean_tensorflow() -> Freed:
         graphs=graph_count - len(graphs),
         custom_gradients=caches.drop_dead_gradients(),
         py_functions=max(0, py_functions - caches.py_function_count()),
-        kernel_cache=caches.clear_kernel_cache(graphs),
+        kernel_cache=not seeded_ops.are_in_use() and caches.clear_kernel_cache(graphs),
     )
 
 

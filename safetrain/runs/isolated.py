@@ -24,6 +24,7 @@ from safetrain.runs.errors import ChildTraceback, TransferError
 from safetrain.runs.launch import start_child
 from safetrain.runs.payload import Payload, pack, unpack
 from safetrain.runs.restarts import Restarts
+from safetrain.runs.settings import Settings
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -110,6 +111,7 @@ class _IsolatedCall:
                 f"{self._name} can't run in another process, because {_unpicklable_part(fn, args, kwargs)} can't be "
                 f"sent: {describe(error)} Create it inside the function, from arrays, paths or numbers."
             ) from error
+        self._settings = Settings.take()
 
     def make(self, restarts: Restarts) -> Any:
         with tempfile.TemporaryDirectory(prefix="safetrain-") as scratch:
@@ -137,7 +139,9 @@ class _IsolatedCall:
         if self._limit is None and outer is not None:  # the limit of a `safetrain run` around this program holds
             supervision = dataclasses.replace(outer, notes=str(notes_path))
         environment = os.environ | supervision.environment()
-        context = ProcessContext(directory, environment, sys.path[:], sys.argv[:], str(notes_path.parent))
+        context = ProcessContext(
+            directory, environment, sys.path[:], sys.argv[:], str(notes_path.parent), self._settings
+        )
         return Attempt(child, self._name, limit=self._limit), context
 
     def _open(self, outcome: Outcome, payload: Payload) -> Any:

@@ -13,7 +13,6 @@ from safetrain.data.layout import Layout
 from safetrain.distribute.replicas import Replicas
 from safetrain.introspection import keras_settings
 from safetrain.introspection.owners import OwnerScan
-from safetrain.messages import warn
 from safetrain.steps.base import Logs, Moment, Step
 from safetrain.tracing.inlining import traced_method
 from safetrain.tracing.options import Jit, Options
@@ -100,9 +99,10 @@ class KerasStep(Step):
         if getattr(self._model, self._slot) is None:
             getattr(self._model, f"make_{self._slot}")()
         function = getattr(self._model, self._slot)
-        if function is not self._function and not packages.is_keras(getattr(function, "__module__", "")):
-            warn(
-                f"`model.{self._slot}` isn't Keras's own, and SafeTrainer doesn't call it: it runs `{self.name}` "
+        home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", "")
+        if not packages.is_keras(home):  # `functools.wraps` hides a wrapper's module, but not its globals
+            raise ValueError(
+                f"`model.{self._slot}` isn't Keras's own, and SafeTrainer wouldn't call it: it runs `{self.name}` "
                 f"directly. Move that code into `{self.name}` or a callback, or use the model's own methods."
             )
         return function

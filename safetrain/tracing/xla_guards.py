@@ -36,6 +36,8 @@ class Guards(enum.Flag):
     ALL = DRAWS | ERRORS | VALUES
     XLA_DRAWS = enum.auto()
     """The other way round: a copy for the plain graph draws the uniform numbers that XLA would."""
+    ZEROS = enum.auto()
+    """An index out of range reads zeros, as in a GPU's own kernels. XLA would read the nearest row."""
 
 
 def guards_for(jit: Jit, device: Device) -> Guards:
@@ -45,7 +47,9 @@ def guards_for(jit: Jit, device: Device) -> Guards:
     """
     guards = {Jit.AUTO: Guards.ALL, Jit.ON: Guards.DRAWS | Guards.ERRORS}.get(jit, Guards.ERRORS)
     # On a GPU the plain graph raises nothing either, and a copy of the state would be dear.
-    return guards & Guards.DRAWS if device.is_gpu else guards
+    if device.is_gpu:
+        return Guards.DRAWS | Guards.ZEROS if Guards.DRAWS in guards else Guards.NONE
+    return guards
 
 
 def _names(text: str) -> frozenset[str]:
@@ -100,6 +104,8 @@ def apply(op: tf.Operation, inputs: Sequence[tf.Tensor], guards: Guards) -> list
         return [_uniform_as_on_the_graph(op, *inputs)]
     if Guards.XLA_DRAWS in guards and is_swappable(op):
         return [_uniform_as_under_xla(*inputs)]
+    if Guards.ZEROS in guards and op.type in ("GatherNd", "GatherV2", "ResourceGather"):
+        return [_zero_where_out_of_range(op, inputs)]
     if Guards.VALUES not in guards:
         return graphs.copy_op(op, inputs)
     if op.type == "Cast" and inputs[0].dtype == tf.bool and op.outputs[0].dtype != tf.bool:
@@ -211,6 +217,21 @@ def _in_range(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
     if op.type == "ResourceGather":
         return _within(indices, shape[op.get_attr("batch_dims")])
     return _within(indices, shape[0 if op.type in _SCATTERS else -1])
+
+
+def _zero_where_out_of_range(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    [gathered], is_valid = graphs.copy_op(op, inputs), _in_range(op, inputs)
+    if op.type == "GatherNd":
+        is_valid, shared, axis = tf.reduce_all(is_valid, -1), 0, 0
+    else:
+        shared = op.get_attr("batch_dims") + (tf.rank(is_valid) if op.get_attr("batch_dims") < 0 else 0)
+        axis = tf.cast(inputs[2], tf.int32) % tf.rank(inputs[0]) if op.type == "GatherV2" else shared
+    # The result has the axes before `axis`, then the indices' own, and then the rest.
+    sizes, after = tf.shape(is_valid), tf.rank(gathered) - tf.rank(is_valid) - (axis - shared)
+    spread = tf.concat(
+        [sizes[:shared], tf.ones([axis - shared], tf.int32), sizes[shared:], tf.ones([after], tf.int32)], 0
+    )
+    return tf.ensure_shape(tf.where(tf.reshape(is_valid, spread), gathered, tf.zeros_like(gathered)), gathered.shape)
 
 
 def _within(values: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:

@@ -16,11 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safetrain import SafeTrainer, safe_dataset, shards
-from safetrain.data import lanes, stored
-from safetrain.data.block_shuffle import BlockShuffle
+from safetrain.data import layout, shuffles, stored, windows
+from safetrain.data.feed import DataPosition
 from safetrain.data.inputs import Batching, data_of, open_feed
 from safetrain.data.shares import Sharing
+from safetrain.data.shuffles import Lanes, Sweeps
 from safetrain.data.table import Table
+from safetrain.fingerprints.values import digest
 from tests.data.test_data import epoch_rows
 from tests.zoo import Recorder, assert_identical, classifier, data, linear, numbered, twins
 
@@ -86,11 +88,12 @@ KINDS = {
 
 @pytest.fixture
 def small_window(monkeypatch):
-    """Rows of 4 bytes then behave as rows of 64 KiB do."""
-    monkeypatch.setattr(lanes, "WINDOW_BYTES", 4096)
-    monkeypatch.setattr(lanes, "_LEAST_RUN_BYTES", 16)
-    for name, value in {"WINDOW_BYTES": 4096, "_SMALL_BYTES": 1024, "STACK_BYTES": 256, "_PIECE_BYTES": 16}.items():
-        monkeypatch.setattr(stored, name, value)
+    """Rows of 4 bytes then behave as rows of 32 KiB do."""
+    sizes = {"HELD_BYTES": 8192, "_LEAST_RUN_BYTES": 32, "_SMALL_COLUMN_BYTES": 1024, "STACK_BYTES": 256}
+    for module in (shuffles, stored, windows):
+        for name, value in {**sizes, "_PIECE_BYTES": 32, "_WORTH_SKIPPING": 4}.items():
+            if hasattr(module, name):
+                monkeypatch.setattr(module, name, value)
 
 
 def batches(table, **how):
@@ -134,38 +137,101 @@ def test_text_and_missing_numbers_are_read_as_from_a_whole_table():
 
 
 @settings(max_examples=25)
-@given(rows=st.integers(1, 3000), start=st.integers(0, 50), count=st.integers(1, 40), run=st.integers(2, 70))
-def test_lanes_visit_each_row_once(rows, start, count, run):
-    order = BlockShuffle(min(count, rows), run).order(range(start, start + rows), np.random.RandomState(0))
+@given(
+    rows=st.integers(1, 3000),
+    start=st.integers(0, 50),
+    sweeps=st.integers(1, 20),
+    run=st.integers(2, 70),
+    window=st.integers(70, 900),
+)
+def test_sweeps_visit_each_row_once(rows, start, sweeps, run, window):
+    order = Sweeps(sweeps, run, window).order(range(start, start + rows), np.random.RandomState(0))
     assert sorted(order) == list(range(start, start + rows))
 
 
-def test_the_order_of_lanes_is_that_which_checkpoints_count_on():
-    assert BlockShuffle(3, 4).order(range(2, 12), np.random.RandomState(0)).tolist() == [6, 4, 8, 5, 2, 10, 3, 11, 7, 9]
+def test_the_orders_are_those_that_checkpoints_count_on():
+    assert Lanes(3, 4).order(range(2, 12), np.random.RandomState(0)).tolist() == [6, 4, 8, 5, 2, 10, 3, 11, 7, 9]
+    assert Sweeps(2, 4, 3).order(range(2, 12), np.random.RandomState(0)).tolist() == [9, 11, 2, 7, 8, 5, 6, 10, 4, 3]
 
 
-@pytest.mark.parametrize("chunk_rows", [None, 16, 50, 128])
-def test_a_sorted_file_is_mixed_from_first_batch_to_last_and_read_about_once(small_window, chunk_rows):
-    x = Bare(numbered(40_000), chunk_rows)
+def class_by_class(classes, rows=40_000):
+    return (np.arange(rows) * classes // rows).astype("float32")[:, None]
+
+
+@pytest.mark.parametrize("chunk_rows", [None, 16, 32])
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_file_that_one_sweep_mixes_is_read_about_once(small_window, chunk_rows, is_sorted):
+    rows = class_by_class(4)
+    x = Bare(rows if is_sorted else np.random.default_rng(0).permutation(rows), chunk_rows)
     with open_feed(data_of(x), Batching(64, training=True, shuffle=True, seed=1)) as feed:
+        x.rows_read = 0
         first, second = epoch_rows(feed, 1000), epoch_rows(feed, 1000)
-    assert sorted(first) == sorted(second) == list(range(40_000))
-    assert first != second
-    assert x.rows_read < 1.45 * 2 * 40_000  # this includes what was read ahead for a third epoch
-    classes = np.reshape(first, (-1, 64)) // 4000
-    assert min(len(set(batch)) for batch in classes) >= 8
+    assert sorted(first) == sorted(second) == rows.ravel().tolist() and first != second
+    assert x.rows_read < 1.1 * 2 * 40_000
+    assert min(len(set(batch)) for batch in np.reshape(first, (-1, 64))) == 4
 
 
-def test_a_file_sorted_by_class_trains_as_well_as_a_shuffled_array(small_window, monkeypatch):
-    monkeypatch.setattr(lanes, "WINDOW_BYTES", 20 * 1024)
-    rng, y = np.random.default_rng(0), np.repeat(np.arange(3), 4000)
-    x = rng.normal(size=(3, 5))[y] + 2 * rng.normal(size=(len(y), 5))
-    losses = []
-    for model, rows in zip(twins(lambda: classifier(optimizer=keras.optimizers.SGD(0.1))), [x, Bare(x, 32)]):
-        trainer = SafeTrainer(model, seed=0, jit=False)
-        trainer.fit(rows, y, verbose=0)
-        losses.append(trainer.evaluate(x, y, verbose=0)[0])
-    assert losses[1] < 1.05 * losses[0]
+@pytest.mark.parametrize("chunk_rows", [16, 50, 3000])
+def test_each_class_of_a_file_sorted_into_many_comes_up_all_through_an_epoch(small_window, chunk_rows):
+    with open_feed(data_of(Bare(class_by_class(1000), chunk_rows)), Batching(64, training=True, shuffle=True)) as feed:
+        seen = epoch_rows(feed, 1000)
+    assert min(len(set(eighth)) for eighth in np.split(np.array(seen), 8)) > 980
+
+
+def test_a_file_sorted_into_many_classes_trains_as_well_as_its_array(small_window, monkeypatch):
+    for module in (shuffles, windows):
+        monkeypatch.setattr(module, "HELD_BYTES", 40 * 1024)
+    rng, y = np.random.default_rng(0), np.repeat(np.arange(200), 100)
+    x = (rng.normal(size=(200, 16))[y] + rng.normal(size=(len(y), 16))).astype("float32")
+
+    def loss(rows):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((16,)), keras.layers.BatchNormalization(), keras.layers.Dense(200)])
+        model.compile(keras.optimizers.Adam(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        (trainer := SafeTrainer(model, seed=0, jit=False)).fit(rows, y, verbose=0)
+        return trainer.evaluate(x, y, 1000, verbose=0)
+
+    in_memory = loss(x)
+    assert loss(Bare(x, 20)) < 1.03 * in_memory
+    monkeypatch.setattr(shuffles, "_MOST_SWEEPS", 1)
+    assert loss(Bare(x, 20)) > 1.2 * in_memory
+
+
+class Noisy(Bare):
+    def __getitem__(self, rows):
+        return super().__getitem__(rows) + np.random.normal()
+
+
+@pytest.mark.parametrize("rows", [4, 40])
+def test_rows_that_change_from_read_to_read_are_read_in_each_epoch_and_not_before(rows, monkeypatch):
+    monkeypatch.setattr(layout, "STACK_BATCHES", 4)
+    x = Bare(np.zeros((rows, 1), "float32"))
+    with open_feed(data_of(x), Batching(1, training=True, shuffle=True)) as feed:
+        for epoch in range(3):
+            x._array[:] = epoch
+            assert set(epoch_rows(feed, 1000)) == {epoch}
+        assert feed.source.why_inexact() is None
+    with open_feed(data_of(Noisy(x._array)), Batching(1)) as feed:
+        assert "differ each time" in feed.source.why_inexact()
+        assert feed.source.identity() == feed.source.identity()
+
+
+@pytest.mark.parametrize("keep", [hdf5, lambda texts: pa.chunked_array([texts[:9], texts[9:]])])
+def test_long_text_is_measured_and_held_a_window_at_a_time(keep, monkeypatch):
+    for module in (shuffles, windows):
+        monkeypatch.setattr(module, "HELD_BYTES", 2 << 20)
+    monkeypatch.setattr(windows, "_SMALL_COLUMN_BYTES", 1 << 20)
+    texts = [b"%04d" % row * (1 if row < 500 else 20_000) for row in range(1500)]  # 76 MiB
+    table = Table.of(keep(texts))
+    tracemalloc.start()
+    with open_feed(table, Batching(4, training=True, shuffle=True)) as feed:
+        fingerprint = feed.source.identity().fingerprint
+        feed.begin_epoch()
+        assert sum(chunk.steps for chunk in iter(lambda: feed.take(1000), None)) == 375
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert most < 56 << 20
+    assert fingerprint.endswith(digest([np.array(texts, object)]))
 
 
 def test_workers_take_their_shares_of_the_same_batches(small_window):
@@ -178,8 +244,8 @@ def test_workers_take_their_shares_of_the_same_batches(small_window):
     np.testing.assert_array_equal(np.hstack(shares), rows(None))
 
 
-def test_a_safe_dataset_reads_a_file_by_lanes_too(small_window):
-    x = Bare(numbered(8000), 16)
+def test_a_safe_dataset_reads_a_file_by_windows_too(small_window):
+    x = Bare(np.random.default_rng(0).permutation(numbered(8000)), 16)
     seen = np.concatenate(list(safe_dataset(x, batch_size=500, shuffle=True, seed=1)))
     assert sorted(seen[:, 0]) == list(range(8000))
     assert x.rows_read < 4 * 8000  # tf.data may ask for batches out of turn
@@ -200,7 +266,7 @@ def test_a_resumed_run_goes_on_in_its_own_order(small_window, before, after):
             if step == crash_at:
                 raise Crash
 
-        x, model = numbered(2000), Recorder()
+        x, model = np.random.default_rng(0).permutation(numbered(3000)), Recorder(6000)
         SafeTrainer(model, seed=1, jit=False, checkpoint_dir=directory, checkpoint_every=7).fit(
             Bare(x, chunk_rows) if chunk_rows else x,
             batch_size=100,
@@ -213,6 +279,15 @@ def test_a_resumed_run_goes_on_in_its_own_order(small_window, before, after):
     with pytest.raises(Crash):
         fit(before, "run", crash_at=10)
     assert fit(after, "run") == fit(before, "undisturbed")
+
+
+def test_a_run_that_was_begun_in_lanes_goes_on_in_them(small_window):
+    x = numbered(4000)
+    with open_feed(data_of(Bare(x, 16)), Batching(100, training=True, shuffle=True, seed=1)) as feed:
+        feed.resume(DataPosition(0, 3, None), {"lanes": [20, 16]}, lambda: None, is_final=False)
+        order = Lanes(20, 16).order(range(4000), np.random.RandomState(np.random.PCG64([1, 0])))
+        assert epoch_rows(feed, 1000) == order[300:].tolist()
+        assert feed.state() == {"lanes": [20, 16]}
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

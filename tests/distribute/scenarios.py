@@ -49,6 +49,21 @@ def disagreements(strategy):
     return [error_of(call) for call in calls], model.optimizer.iterations.numpy()
 
 
+def orders(strategy):
+    def rows(seed):
+        return tf.data.Dataset.from_tensor_slices((X[:18], Y[:18])).shuffle(18, seed).batch(6)
+
+    def drawn(seed, noise):
+        order = np.random.default_rng(seed).permutation(18)
+        yield X[order] + noise, Y[order]
+
+    model = jobs.compiled(strategy)
+    tf.random.set_seed(None)
+    given = rows(None), rows(WORKER + 1), drawn(WORKER, 0), rows(1), drawn(0, WORKER)
+    errors = [error_of(lambda: SafeTrainer(model).fit(each, shuffle=False, verbose=0)) for each in given]  # noqa: B023
+    return errors, int(model.optimizer.iterations)
+
+
 def resumable(strategy, at_step_5=None, **options):
     """Worker 1 calls `at_step_5` in the second epoch."""
     model = jobs.compiled(strategy, lambda: keras.layers.Dropout(0.2))

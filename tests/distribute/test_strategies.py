@@ -52,7 +52,7 @@ def test_two_devices_match_one_and_what_isnt_mirrored_is_refused(tmp_path):
 @pytest.mark.timeout(500)
 @pytest.mark.slow
 def test_two_workers_match_one_device_stop_together_and_survive_a_death(tmp_path):
-    scenarios = ["compiled_model", "step_function", "disagreements", "stops", "death"]
+    scenarios = ["compiled_model", "step_function", "disagreements", "orders", "stops", "death"]
     (_, chief_output), (code, other_output) = run(tmp_path, two_workers.loopback_cluster(2), *scenarios)
 
     for job in (jobs.compiled_model, jobs.step_function):
@@ -70,6 +70,10 @@ def test_two_workers_match_one_device_stop_together_and_survive_a_death(tmp_path
         assert steps == 0 and all(
             f"ValueError: The workers disagree on the {name}" in error for name, error in zip(named, errors)
         )
+
+        errors, steps = result(tmp_path, "orders", worker)
+        assert ["don't read the same batches" in str(each) for each in errors] == [True] * 3 + [False] * 2
+        assert errors[3:] == [None, None] and steps == 4
 
         (memory, terminated), resumed, undisturbed = result(tmp_path, "stops", worker)
         assert (

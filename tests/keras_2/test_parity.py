@@ -10,9 +10,11 @@ import tf_keras as keras
 from tf_keras import callbacks, layers, optimizers
 
 from safetrain import SafeTrainer
+from safetrain.data.inputs import open_feed
 from safetrain.errors import SafeTrainWarning
+from tests.data.test_data import epoch_rows
 from tests.keras_2.zoo import Rows, X, Y, batches, classifier, custom, seeded
-from tests.zoo import FEATURES, assert_close, no_keras_loop
+from tests.zoo import FEATURES, assert_close, no_keras_loop, numbered
 
 TOKENS = np.random.default_rng(0).integers(9, size=(48, 6))
 WEIGHTS = np.linspace(0.5, 1.5, 48)
@@ -68,6 +70,13 @@ def from_the_hub():
     return classifier(hub.KerasLayer("module", trainable=True))
 
 
+class Branching(layers.Layer):
+    def call(self, x):
+        if tf.reduce_mean(x) > 0.3:
+            x = x / len(tf.shape(x))
+        return x
+
+
 def endless():
     return ([X[at : at + 8], Y[at : at + 8]] for at in itertools.cycle(range(0, 48, 8)))
 
@@ -103,6 +112,13 @@ TABLE = {
     "recurrent layers": (recurrent, lambda: {"x": TOKENS, "y": X[:, 0], "batch_size": 16}),
     "two heads": (two_heads, lambda: {"x": [X, X], "y": {"z": X[:, 0], "y": X[:, 1]}, "sample_weight": {"y": WEIGHTS}}),
     "TensorFlow Probability": (probabilistic, lambda: {"x": X, "y": X[:, :1], "batch_size": 16}),
+    "Python that needs AutoGraph": (lambda: classifier(Branching()), on_arrays()),
+    "plain lists": (
+        classifier,
+        lambda: {"x": X.tolist(), "y": Y.tolist(), "validation_data": (X.tolist(), Y.tolist())},
+    ),
+    "a fraction of steps": (classifier, lambda: {"x": batches().repeat(), "steps_per_epoch": 48 / 10}),
+    "a fraction of steps on arrays": (classifier, on_arrays(batch_size=None, steps_per_epoch=48 / 14)),
     "TensorFlow Hub": (from_the_hub, on_arrays()),
 }
 
@@ -120,6 +136,21 @@ def test_fit_gives_the_models_own_result(name):
         results.append((list(history.history), history.history, model.get_weights()))
     assert results[0][0] == results[1][0]
     assert_close(results[0][1:], results[1][1:], 3e-3 if name == "mixed precision" else 1e-4)
+
+
+def test_a_batch_shuffle_moves_whole_batches_unless_the_checkpoint_did_not():
+    def epochs(state):
+        rules = SafeTrainer(classifier())._runners.train("`fit`").batch_rules
+        with open_feed(
+            rules.data(numbered(80)), rules.batching(8, None, training=True, shuffle="batch", epochs=2)
+        ) as feed:
+            feed.resume(feed.position, feed.state() if state is None else state, lambda: None, is_final=False)
+            return [np.reshape(epoch_rows(feed, 99), (10, 8)) // 8 for _ in range(2)]
+
+    first, second = epochs(None)
+    assert (first == first[:, :1]).all() and sorted(first[:, 0]) == list(range(10))
+    assert list(range(10)) != first[:, 0].tolist() != second[:, 0].tolist()
+    assert epochs({})[0][:, 0].tolist() == list(range(10))
 
 
 def test_xla_draws_the_dropout_of_the_models_own_fit():

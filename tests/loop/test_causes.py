@@ -4,6 +4,7 @@ import gc
 import os
 import time
 import weakref
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -53,6 +54,19 @@ def test_a_shuffle_buffer_that_cant_fit_is_stopped_as_it_fills(method, ahead):
     assert "`shuffle` buffer is filling, and stops at 30,000 elements (1.8" in said
     assert "leak" not in said
     assert limit_with_room_for(0) < start + 300 * MIB  # far short of the buffer's 1.8 GiB
+
+
+def test_a_shuffle_of_a_file_that_cant_fit_is_refused_before_it_reads():
+    Path("records").write_bytes(b"")
+    os.truncate("records", 2000 * MIB)
+    start, records = limit_with_room_for(0), tf.data.FixedLengthRecordDataset("records", MIB)
+
+    def sizes(buffer):
+        return records.shuffle(buffer).map(lambda record: tf.cast(tf.strings.length([record]), "float32")).batch(2)
+
+    assert "1.5 GiB" in (said := stop(sizes(1536))) and "`shuffle` buffer" in said
+    assert limit_with_room_for(0) < start + 100 * MIB
+    SafeTrainer(Recorder(), memory_limit=limit_with_room_for(300)).fit(sizes(8).take(2), shuffle=False, verbose=0)
 
 
 def test_a_generator_that_hoards_is_stopped_and_the_fit_is_saved():

@@ -18,7 +18,12 @@ def test_usage_and_the_live_heap_follow_an_allocation():
     assert np.array([memory_usage(), live_heap()]) - before == pytest.approx(array.nbytes, rel=0.2)
 
 
-def test_reading_a_memory_map_costs_nothing_though_rss_counts_it(tmp_path):
+@pytest.mark.parametrize("status_has_only_rss", [False, True], ids=["Linux", "gVisor"])
+def test_reading_a_memory_map_costs_nothing_though_rss_counts_it(tmp_path, monkeypatch, status_has_only_rss):
+    if status_has_only_rss:
+        expected = memory_usage()
+        monkeypatch.setattr("safetrain.memory.usage._sum_fields", lambda *_: None)
+        assert memory_usage() == pytest.approx(expected, abs=16 * MIB)
     with open(tmp_path / "data", "wb") as file:
         file.truncate(128 * MIB)
     usage, rss = memory_usage(), psutil.Process().memory_info().rss

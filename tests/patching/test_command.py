@@ -1,11 +1,16 @@
 """`safetrain run --patch`, on real scripts in real processes."""
 
+import functools
+import importlib.util
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
+
+from safetrain.patching.imports import when_imported
 
 ROOT = Path(__file__).parents[2]
 
@@ -115,6 +120,37 @@ def test_an_unedited_script_that_is_killed_ends_as_a_calm_run_does_and_has_a_pag
     for path in Path("run").glob("*.npz"):
         path.unlink()
     assert command(*words).stdout == resumed.stdout != ""
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_wait_for_an_import_gets_on_with_a_hook_whose_loader_is_of_the_old_kind(ours_first, monkeypatch, recwarn):
+    class Hook:
+        """As MLflow's, it asks the other finders, and hands back a loader that has only `load_module`."""
+
+        is_busy = False
+
+        def find_spec(self, name, *_):
+            if name == "awaited" and not self.is_busy:
+                self.is_busy = True
+                spec, self.is_busy = importlib.util.find_spec(name), False
+                spec.loader = types.SimpleNamespace(load_module=functools.partial(self.load, spec.loader))
+                return spec
+
+        def load(self, loader, name):
+            loader.load_module(name).is_hooked = True
+
+    Path("awaited.py").write_text("value = 7")
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
+    seen = []
+    steps = [
+        lambda: when_imported("awaited", lambda: seen.append(sys.modules["awaited"].value)),
+        lambda: sys.meta_path.insert(0, Hook()),
+    ]
+    for step in steps if ours_first else steps[::-1]:
+        step()
+    assert importlib.import_module("awaited").is_hooked and seen == [7]
+    del sys.modules["awaited"]
 
 
 def test_the_notebooks_extension_waits_for_keras_and_another_back_end_is_left_alone():

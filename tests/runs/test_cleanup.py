@@ -233,3 +233,13 @@ def test_new_widths_past_the_budget_stop_filling_onednns_cache(monkeypatch):
     monkeypatch.setattr(caches, "_MAX_FUSED_SHAPES", 13)
     growth([700])
     assert growth(range(701, 713)) > max(4 * growth(range(713, 725)), MIB // 4)
+
+
+class Sampler:
+    def draw(self):
+        return float(tf.random.uniform((), seed=7))
+
+
+def test_an_eager_op_with_a_seed_of_its_own_goes_on_in_its_stream():
+    trial = run_scope(lambda: Sampler().draw())
+    assert len({trial() for _ in range(3)}) == 3

@@ -364,3 +364,28 @@ def test_ctrl_c_lets_the_call_save_and_then_stops_the_caller(tmp_path, scratch):
         parent.send_signal(signal.SIGINT)
         output, errors = parent.communicate()
     assert (output, errors.split()[-1]) == ("saved\n", "KeyboardInterrupt")
+
+
+def test_a_call_has_the_programs_settings_and_seeds_and_the_next_call_draws_on():
+    import keras
+    import tensorflow as tf
+
+    def trial():
+        layer = keras.layers.Dense(1)
+        layer.build((1, 1))
+        draws = layer.kernel.numpy().item(), np.random.random(), float(tf.random.uniform(()))
+        return layer.compute_dtype, keras.config.image_data_format(), *draws
+
+    def twice(call):
+        keras.utils.set_random_seed(3)
+        return call(), call()
+
+    keras.config.set_dtype_policy("float64")
+    keras.config.set_image_data_format("channels_first")
+    try:
+        (here, _), (first, second), again = twice(trial), twice(isolated(trial)), twice(isolated(trial))
+    finally:
+        keras.config.set_dtype_policy("float32")
+        keras.config.set_image_data_format("channels_last")
+    assert first == here and (first, second) == again
+    assert second[:2] == here[:2] and not set(second[2:]) & set(here)

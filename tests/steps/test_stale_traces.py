@@ -250,16 +250,17 @@ def test_a_callback_that_forces_a_new_function_gets_it_when_keras_does(hook):
     np.testing.assert_allclose(history(SafeTrainer), history(lambda model: model), rtol=1e-5)
 
 
-def test_a_function_of_the_users_own_is_not_skipped_in_silence():
+def test_a_function_of_the_users_own_is_refused_and_under_the_patch_is_called():
     class Wrapping(Annealed):
         def make_predict_function(self, force=False):
             super().make_predict_function(force)
             inner = self.predict_function
-            self.predict_function = lambda data: 2 * inner(data)
+            self.predict_function = functools.wraps(inner)(lambda data: 2 * inner(data))
 
-    with pytest.warns(SafeTrainWarning, match="`model.predict_function` isn't Keras's own") as caught:
+    with pytest.raises(ValueError, match=r"`model\.predict_function` isn't Keras's own"):
         SafeTrainer(Wrapping()).predict(X, **QUIET)
-    assert len(caught) == 1
+    with safetrain.patch():
+        np.testing.assert_allclose(Wrapping().predict(X, **QUIET), 2 * Annealed().predict(X, **QUIET))
 
 
 class Scaling(keras.Layer):

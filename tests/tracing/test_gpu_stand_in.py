@@ -170,3 +170,24 @@ def test_the_script_for_a_gpu_passes_here(monkeypatch, capsys):
     script = importlib.import_module("check_gpu")
     untimed = [check for check in script.CHECKS if check is not script.it_is_no_slower_than_fit]
     assert importlib.import_module("checks").run(untimed) == 0, capsys.readouterr().out
+
+
+TABLE = np.arange(1, 25, dtype="float32").reshape(2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table, ids: tf.gather(table, ids),
+        lambda table, ids: tf.gather(table + 0, ids, axis=-2),
+        lambda table, ids: tf.gather(table + 0, ids, axis=2, batch_dims=1),
+        lambda table, ids: tf.gather_nd(table + 0, ids[..., None]),
+    ],
+)
+def test_an_index_out_of_range_reads_zeros_under_xla_as_a_gpus_kernels_do(read):
+    table, ids = tf.Variable(TABLE), np.array([[0, 9], [-1, 1]], "int32")
+    low, high = (read(tf.constant(TABLE), np.where(np.isin(ids, [0, 1]), ids, instead)) for instead in (0, 1))
+    result = tf.Variable(low)
+    trainer = SafeTrainer(train_step=lambda ids: tf.reduce_sum(result.assign(read(table, ids))), jit=True)
+    trainer.train_on_batch(ids)
+    np.testing.assert_array_equal(result, np.where(low == high, low, 0))

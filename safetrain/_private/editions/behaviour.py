@@ -17,6 +17,12 @@ class KerasBehaviour(NamedTuple):
     """An epoch may end in the middle of `steps_per_execution` steps."""
     runs_out: bool = False
     """Data is begun again only where the epochs are known to need that, and training ends when it gives too little."""
+    takes_lists: bool = False
+    """A list of numbers or of text, or a list of such lists, is an array."""
+    moves_batches: bool = False
+    """`shuffle="batch"` shuffles the order of the batches too."""
+    rounds_steps_up: bool = False
+    """A count of steps may be a fraction."""
     sorts_logs: bool = True
     warns_of_shuffle: bool = True
     """Whether even the default `shuffle=True` is remarked on, for data that sets its own order."""

@@ -40,6 +40,9 @@ class Keras2(Edition):
         combines_weights=True,
         cuts_executions=True,
         runs_out=True,
+        takes_lists=True,
+        moves_batches=True,
+        rounds_steps_up=True,
         sorts_logs=False,
         warns_of_shuffle=False,
     )
@@ -111,8 +114,8 @@ class Keras2(Edition):
 
     @contextlib.contextmanager
     def tracing(self, draws: Draws, *, on_gpu: bool) -> Iterator[None]:
-        """Hold its dropout's random state in variables, and unwrap its LSTM and GRU unless cuDNN can take them."""
-        with draws.in_variables(), contextlib.ExitStack() as stack:
+        """Turn AutoGraph on, hold dropout's state in variables, and unwrap LSTM and GRU unless cuDNN can take them."""
+        with graphs.autograph_enabled(), draws.in_variables(), contextlib.ExitStack() as stack:
             if not on_gpu:
                 stack.enter_context(scopes.patched(Keras2, _inline_recurrent_layers))
                 stack.enter_context(scopes.marked(Keras2, tf.compat.v1.get_default_graph()))
