@@ -96,11 +96,12 @@ class KerasStep(Step):
 
         It is made as `model.fit` would make it, so that setting it to None shows.
         """
-        if getattr(self._model, self._slot) is None:
+        if (given := getattr(self._model, self._slot)) is None:
             getattr(self._model, f"make_{self._slot}")()
         function = getattr(self._model, self._slot)
         home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", "")
         if not packages.is_keras(home):  # `functools.wraps` hides a wrapper's module, but not its globals
+            setattr(self._model, self._slot, given)
             raise ValueError(
                 f"`model.{self._slot}` isn't Keras's own, and SafeTrainer wouldn't call it: it runs `{self.name}` "
                 f"directly. Move that code into `{self.name}` or a callback, or use the model's own methods."

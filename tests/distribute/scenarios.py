@@ -61,7 +61,7 @@ def orders(strategy):
     tf.random.set_seed(None)
     given = rows(None), rows(WORKER + 1), drawn(WORKER, 0), rows(1), drawn(0, WORKER)
     errors = [error_of(lambda: SafeTrainer(model).fit(each, shuffle=False, verbose=0)) for each in given]  # noqa: B023
-    return errors, int(model.optimizer.iterations)
+    return errors, int(model.optimizer.iterations.numpy())
 
 
 def resumable(strategy, at_step_5=None, **options):

@@ -14,7 +14,6 @@ import tensorflow as tf
 import safetrain
 from safetrain import RetraceError, SafeTrainer
 from safetrain._private import graphs
-from safetrain.errors import SafeTrainWarning
 from safetrain.introspection.watcher import Watcher
 from tests.introspection import programs
 
