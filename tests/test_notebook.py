@@ -67,3 +67,19 @@ pid, epochs = trial(2)
 print(pid != os.getpid(), epochs)
 """)
     assert error is None and "True [0, 1]\n" in printed and "Epoch 2/2" in printed
+
+
+def test_the_extension_frees_what_an_interrupted_cell_was_holding(notebook):
+    notebook.run("""
+%load_ext safetrain
+import tensorflow as tf, time, weakref
+def train():
+    global held
+    rows = np.ones(2**23)
+    held = weakref.ref(rows)
+    print("training", flush=True)
+    time.sleep(100)
+""")
+    assert notebook.run("train()", interrupt_at="training")[1] == "KeyboardInterrupt"
+    assert notebook.run("print(held() is None)")[0] == "False\n"
+    assert notebook.run("trainer.model.fit(x, x[:, 0], verbose=0); print(held() is None)")[0] == "True\n"

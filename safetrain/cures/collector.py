@@ -93,3 +93,5 @@ def _release_the_last_error() -> None:
     """Clear the variables of an interrupted cell's functions, which a notebook keeps for its debugger."""
     if (last := getattr(sys, "last_traceback", None)) is not None and sys.gettrace() is None:
         traceback.clear_frames(last)
+        for frame, _ in traceback.walk_tb(last):
+            frame.f_locals  # noqa: B018 - before Python 3.13, this empties the copy that printing the traceback has made

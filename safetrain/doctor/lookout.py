@@ -114,6 +114,8 @@ class Lookout:
         diagnosis, is_steady = examination.conclude()
         self._base, self._growth = memory_usage(), Growth()
         if not diagnosis.findings or (found := diagnosis.findings[0]).cause in _NO_FINDING:
+            Named.sentence = None  # what was named before may have been a buffer that is full by now
+            report_cause("")
             return
         place = f" at {found.where}" + f" (`{found.code}`)" * bool(found.code) if found.where else ""
         Named.sentence = f"The cause is{place or ' this'}: {found.evidence} {found.fix}"

@@ -72,8 +72,8 @@ class Supervisor:
                     return code
                 monitor.tree.kill()  # whatever the script left running would count against the next attempt
                 # A guard inside knows what the script was doing. If it stopped the script itself, it has said so.
-                if notes["cause"]:  # a leak, however large its last step was
-                    seen = Cause(notes["cause"][-1])
+                if leak := "".join(notes["cause"][-1:]):  # however large its last step was
+                    seen = Cause(leak)
                 cause = (dead_end(notes) or seen.text or monitor.growth.describe()) if killed_because else ""
                 tell(f"the script ended early: {reason.rstrip('.')}. {cause}".rstrip())
                 if self._restarts is None or self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
@@ -82,8 +82,8 @@ class Supervisor:
                 if refusal := self._restarts.take(
                     notes["progress"],
                     is_dead_end=is_dead_end,
-                    is_sudden=bool(seen.text) and not notes["cause"],
-                    is_named=bool(notes["cause"]),
+                    is_sudden=bool(seen.text) and not leak,
+                    is_named=bool(leak),
                 ):
                     tell(refusal)
                     return code

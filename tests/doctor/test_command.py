@@ -214,3 +214,35 @@ def test_a_shuffle_buffer_that_is_filling_is_called_that(doctor):
     _, report, _ = doctor(source, "--seconds", "9")
     assert not report["leaking"]
     assert "`shuffle` buffer is filling, and stops at 1,800 elements" in report["note"]
+
+
+ENDLESS_TRACE = """
+import tensorflow as tf
+total = tf.Variable(0.0)
+
+@tf.function
+def train(batches):
+    for batch in (each for each in iter(lambda: 1.0, None)):
+        total.assign_add(tf.tanh(total * batch))
+
+train(None)
+"""
+A_TRACE_A_STEP = """
+import tensorflow as tf
+
+while True:
+    step = tf.function(lambda x: x + 1, autograph=False)
+    step(tf.ones(2))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "cause", "words", "line"),
+    [(ENDLESS_TRACE, "graph-growth", "hasn't ended", 8), (A_TRACE_A_STEP, "retracing", "anew for each call", 6)],
+    ids=["a trace that never ends", "a trace on every step"],
+)
+def test_tracing_that_takes_the_place_of_training_is_named(doctor, source, cause, words, line):
+    _, report, _ = doctor(source, "--seconds", "12")
+    assert (report["cause"], report["where"].rpartition(":")[2]) == (cause, str(line))
+    assert words in report["findings"][0]["evidence"]

@@ -43,8 +43,8 @@ def test_a_trace_enters_the_function_library_and_its_cache_with_its_arguments(li
     (trace,) = counters.traces(cache)
     assert counters.arguments(trace) == {"x": tf.TensorSpec([3], name="x"), "scale": 2.0}
     assert counters.function_count() > 0
-    listener.traced.assert_called_once_with(trace, cache)
-    listener.stepped.assert_called_once()
+    listener.traced.assert_called_once_with(trace, cache, function.python_function)
+    listener.called.assert_called_once_with("<lambda>")
 
 
 def test_a_traced_custom_gradient_enters_the_registry(listener):

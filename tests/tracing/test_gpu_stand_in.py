@@ -15,6 +15,7 @@ from safetrain._private import graphs
 from safetrain.runs import payload
 from safetrain.tracing import programs
 from safetrain.tracing.devices import Device
+from safetrain.tracing.shared_programs import SharedProgram
 from tests.trainer import test_parity
 from tests.zoo import assert_close, classifier, data, twins
 
@@ -32,14 +33,18 @@ def gpu(monkeypatch):
 @pytest.fixture
 def handed(monkeypatch):
     """The bytes of the arguments of every call of a step or a program."""
-    sizes, call = [], graphs.call_flat
+    sizes = []
 
-    def counted(function, tensors):
-        if tf.executing_eagerly():
-            sizes.append(sum(each.shape.num_elements() * each.dtype.size for each in tensors))
-        return call(function, tensors)
+    def counting(call):
+        def counted(function, tensors, *captured):
+            if tf.executing_eagerly():
+                sizes.append(sum(each.shape.num_elements() * each.dtype.size for each in tensors))
+            return call(function, tensors, *captured)
 
-    monkeypatch.setattr(graphs, "call_flat", counted)
+        return counted
+
+    monkeypatch.setattr(graphs, "call_flat", counting(graphs.call_flat))
+    monkeypatch.setattr(SharedProgram, "__call__", counting(SharedProgram.__call__))
     return sizes
 
 
