@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from safetrain._private import counters
+from safetrain._private import counters, graphs
 from safetrain._private.access import Module, needed
+from safetrain._private.intercepts import intercepted
 
 _HOME = "tensorflow.python.eager.polymorphic_function"
 atomic_function = Module(f"{_HOME}.atomic_function")
@@ -128,17 +129,26 @@ def with_body(options: Any, body: Callable[..., Any]) -> Any:
 
 
 @needed
-def without_cache(options: Any) -> Any:
-    return dataclasses.replace(options, function_cache=None)
-
-
-@needed
 def trace_apart(options: Any, body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
     """Trace a function of some tensors with a `tf.function`'s attributes, and put it in no cache."""
+
+    def marked(*tensors: tf.Tensor) -> Any:
+        graphs.claim(tf.compat.v1.get_default_graph(), graphs.APART)
+        return body(*tensors)
+
     own = tracing_compilation.TracingOptions(
-        body, options.name, attributes=options.attributes, autograph=options.autograph
+        marked, options.name, attributes=options.attributes, autograph=options.autograph
     )
-    return tracing_compilation.trace_function(tuple(specs), {}, own)
+    with intercepted("a trace is looked for", _leave_no_inner_trace):
+        return tracing_compilation.trace_function(tuple(specs), {}, own)
+
+
+def _leave_no_inner_trace(original: Callable[..., Any], args: Any, kwargs: Any, options: Any) -> Any:
+    """Keep new traces out of inner functions' caches. One with open axes would serve those functions' later calls."""
+    may_be_new = options.function_cache is not None and options.input_signature is None
+    if may_be_new and graphs.is_inside(graphs.APART) and not look_up(options, key_of_call(options, args, kwargs)):
+        options = dataclasses.replace(options, function_cache=None)
+    return original(args, kwargs, options)
 
 
 @needed

@@ -16,6 +16,7 @@ _FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
 PLACES = {
     "a function is called": f"{_FUNCTIONS}.tracing_compilation:call_function",
     "a trace is looked for": f"{_FUNCTIONS}.tracing_compilation:_maybe_define_function",
+    "a trace is made": f"{_FUNCTIONS}.tracing_compilation:_create_concrete_function",
     "a function's traces are listed": f"{_FUNCTIONS}.polymorphic_function:Function._list_all_concrete_functions",
     "a traced graph is finished": f"{_FUNCTIONS}.transform:apply_func_graph_transforms",
     "a trace is called": f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat",

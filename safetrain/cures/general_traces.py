@@ -229,7 +229,6 @@ def _general_trace(options: Any, family: _Family, call: Call) -> _GeneralTrace |
 
         def body(*inputs: tf.Tensor) -> Any:
             args, kwargs = call.with_values(numbers, inputs)
-            graphs.claim(tf.compat.v1.get_default_graph(), graphs.APART)
             with recording.making_constants(None if constants is None else iter(inputs[len(call.tensors) :])):
                 return options.python_function(*args, **kwargs)
 

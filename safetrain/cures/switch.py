@@ -18,7 +18,7 @@ from safetrain.cures.traces import BoundedTraces
 from safetrain.memory import collection, memory_usage
 from safetrain.memory.sizes import MIB
 
-_SECONDS_BETWEEN_LOOKS = 0.01
+_SECONDS_BETWEEN_LOOKS, _SECONDS_WHILE_MEMORY_RISES = 0.2, 0.02  # a look takes half a millisecond
 _MOST_HELD_BY_IMPORTS = 512 * MIB
 _STEPS = ("the runtime calls a function", "a tape is opened", "a session runs", "an iterator is read")
 _BEGINNINGS = ("a graph is made", "a session is made", "an iterator is made")
@@ -34,7 +34,7 @@ class Cures:
 
     def __init__(self, started: float, between_steps: Callable[[], None]) -> None:
         self._collector, self._between_steps = Collector(started), between_steps
-        self._next_look, self._turn = 0.0, threading.Lock()
+        self._next_look, self._used, self._turn = 0.0, 0, threading.Lock()
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -67,7 +67,9 @@ class Cures:
                 if is_between_steps and tf.compat.v1.get_default_graph().building_function is False:
                     self._between_steps()
             finally:
-                self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+                before, self._used = self._used, memory_usage()
+                pause = _SECONDS_WHILE_MEMORY_RISES if self._used > before + MIB else _SECONDS_BETWEEN_LOOKS
+                self._next_look = time.monotonic() + pause
                 self._turn.release()
 
     def _before_a_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

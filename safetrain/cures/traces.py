@@ -35,18 +35,34 @@ class _Record:
 
 
 class BoundedTraces:
-    """The cures for retracing and recompiling."""
+    """The cures for retracing and recompiling. Calls pass through them only once some function needs one."""
+
+    def __init__(self) -> None:
+        self._undo, self._sees_calls = contextlib.ExitStack(), False
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
         with (
-            intercepted("a function is called", _call_function),
-            intercepted("a trace is looked for", _find_or_make_trace),
+            self._undo,
+            intercepted("a trace is made", self._make_trace),
             intercepted("a traced graph is finished", _finish_graph),
-            intercepted("a function's traces are listed", _list_traces),
-            intercepted("a trace is called", self._call_trace),
         ):
             yield
+
+    def _make_trace(self, original: Callable[..., Any], *args: Any) -> Any:
+        trace, options = original(*args), args[-1]
+        if not self._sees_calls and not costs.is_in("tracing"):
+            earlier = [] if options.function_cache is None else functions.cached(options)
+            if len(earlier) >= _USUAL_TRACES or functions.is_compiled(trace):
+                self._see_calls()
+        return trace
+
+    def _see_calls(self) -> None:
+        self._sees_calls = True
+        self._undo.enter_context(intercepted("a function is called", _call_function))
+        self._undo.enter_context(intercepted("a trace is looked for", _find_or_make_trace))
+        self._undo.enter_context(intercepted("a function's traces are listed", _list_traces))
+        self._undo.enter_context(intercepted("a trace is called", self._call_trace))
 
     @functools.cached_property
     def _compiled(self) -> "CompiledFunctions":
@@ -82,12 +98,6 @@ def _call_function(
 
 def _find_or_make_trace(original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Any) -> Any:
     cache = options.function_cache
-    if cache is not None and not tf.executing_eagerly() and graphs.is_inside(graphs.APART):
-        # A trace with open axes, left in an inner function's cache, would serve that function's later calls.
-        found = options.input_signature is not None or functions.look_up(
-            options, functions.key_of_call(options, args, kwargs)
-        )
-        return original(args, kwargs, options if found else functions.without_cache(options))
     is_usual = cache is None or (len(cache) < _USUAL_TRACES and _RECORD not in functions.notes_of(options))
     if is_usual or options.input_signature is not None:
         return original(args, kwargs, options)

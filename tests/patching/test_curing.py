@@ -21,7 +21,7 @@ def test_a_cure_gets_a_line_at_the_end_and_on_the_page_and_a_healthy_script_none
     Path("train.py").write_text(SCRIPT)
     said = command("run", "--report", "page.html", "train.py", "anneal").stderr.splitlines()
     (line,) = [each for each in said if "cured" in each]
-    sentence = "26 calls of a `tf.function` with new numbers or lengths shared one trace"
+    sentence = "25 calls of a `tf.function` with new numbers or lengths shared one trace"
     assert line.endswith(f"train.py:4: {sentence}.")
     assert html.escape(sentence) in Path("page.html").read_text()
     assert "safetrain:" not in command("run", "--patch", "train.py").stderr

@@ -58,7 +58,6 @@ def test_a_call_finds_its_trace_until_that_is_forgotten():
     assert functions.python_values(key) == (2.0,)
     assert functions.users_body(options) is body
     assert functions.notes_of(options) is functions.notes_of(function)
-    assert functions.without_cache(options).function_cache is None
     assert functions.with_body(options, abs).python_function is abs
     functions.forget(options, key)
     assert functions.look_up(options, call) is None
