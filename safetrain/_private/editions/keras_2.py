@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +19,7 @@ from safetrain._private.editions.behaviour import Keras2Arguments, KerasBehaviou
 from safetrain._private.editions.keras_3 import Edition, OptimizerView, Scope, shell_of
 
 backend = Module("tf_keras.src.backend")
+base_layer_utils = Module("tf_keras.src.engine.base_layer_utils")
 gru_lstm_utils = Module("tf_keras.src.layers.rnn.gru_lstm_utils")
 training = Module("tf_keras.src.engine.training")
 training_utils = Module("tf_keras.src.engine.training_utils")
@@ -190,6 +191,18 @@ class Keras2(Edition):
         module = tf.Module()
         module.held = list(tracked.variables)
         return module
+
+    update_method = "apply_gradients"
+
+    @needed
+    def surroundings(self) -> Hashable:
+        if base_layer_utils.call_context().in_call or backend.global_learning_phase_is_set():
+            return None
+        return tf_keras.backend.floatx(), tf_keras.backend.epsilon()
+
+    @needed
+    def added_losses(self, layer: Any) -> list[tf.Tensor]:
+        return layer._eager_losses
 
     def repeatable(self, initializer: Any) -> Any:
         """Return a copy of a used initializer that draws the same again, without the warning for reuse."""

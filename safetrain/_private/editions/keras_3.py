@@ -4,17 +4,21 @@ import contextlib
 import functools
 import io
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from safetrain._private.access import needed
+from safetrain._private.access import Module, needed
 from safetrain._private.draws import Draws
 from safetrain._private.editions.behaviour import Keras2Arguments, KerasBehaviour, LoaderOptions
 
+global_state = Module("keras.src.backend.common.global_state")
+
 Scope = contextlib.AbstractContextManager[Any]
+
+_SCOPES = ("current_call_ctx", "stateless_scope", "symbolic_scope", "autocast_scope", "remat_scope_stack")
 
 
 class OptimizerView:
@@ -183,6 +187,28 @@ class Edition:
             return None
         load, (archive,) = value.__reduce__()
         return functools.partial(_from_a_file, load), archive.getbuffer()
+
+    # Eager calls
+
+    update_method = "apply"
+    """The optimizer's method that all its updates go through."""
+
+    @needed
+    def surroundings(self) -> Hashable:
+        """Return the global settings that a layer's call reads; or None inside another call or a special scope."""
+        state = vars(global_state.GLOBAL_STATE_TRACKER)
+        if any(map(state.get, _SCOPES)):
+            return None
+        return keras.backend.floatx(), keras.backend.epsilon(), state.get("global_seed_generator")
+
+    @needed
+    def added_losses(self, layer: Any) -> list[tf.Tensor]:
+        """Return the very list of the losses that a layer has added in its latest call."""
+        return layer._losses
+
+    @needed
+    def was_compiled_to_run_eagerly(self, model: Any) -> bool:
+        return bool(model._run_eagerly)
 
     # Variables
 
