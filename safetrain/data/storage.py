@@ -16,7 +16,9 @@ _IN_MEMORY = ("__array_interface__", "__dlpack__", "__cuda_array_interface__")
 # NumPy sees the arrays of these without a copy, or they have no rows on disk to leave there.
 _CONVERTED = ("numpy", "pandas", "tensorflow", "keras", "torch", "jax", "jaxlib")
 _FIXED = ("h5py", "zarr")
-_PLACES_MEASURED, _MOST_ROWS_AT_A_PLACE, _BYTES_AT_A_PLACE, _BYTES_OF_A_STRING = 128, 16, 64 << 10, 56
+_PLACES_MEASURED, _MOST_ROWS_AT_A_PLACE, _BYTES_AT_A_PLACE = 128, 16, 64 << 10
+BYTES_OF_A_STRING = 56
+"""What Python takes for a string beside its text."""
 
 
 class Storage(abc.ABC):
@@ -151,7 +153,7 @@ def measured_row_bytes(rows: int, read: Callable[[slice], np.ndarray]) -> int:
         if values.dtype.kind not in "OSUT":
             return max(1, values[:1].nbytes)
         lengths = [len(each) for each in values.flat if isinstance(each, (str, bytes))]
-        sizes.append((sum(lengths) + _BYTES_OF_A_STRING * values.size) / len(values))
+        sizes.append((sum(lengths) + BYTES_OF_A_STRING * values.size) / len(values))
     return max(1, int(sum(sizes) / max(1, len(sizes))))
 
 

@@ -14,7 +14,7 @@ from safetrain.data import nests
 from safetrain.data.column import Column, Rows
 from safetrain.data.columns import column_of, is_array
 from safetrain.data.layout import NOTHING, Layout
-from safetrain.data.storage import RAGGED_ADVICE
+from safetrain.data.storage import BYTES_OF_A_STRING, RAGGED_ADVICE
 from safetrain.data.weights import ClassWeightColumn, ClassWeights, one_for_each_output
 from safetrain.fingerprints.values import SAMPLE_BYTES, digest, sample_rows
 
@@ -95,10 +95,10 @@ class Table:
         return f"{specs} with checksum {digest(part for column in self.columns for part in _sample(column, rows))}"
 
     def text_bytes(self, batch_size: int) -> int:
-        """Return the memory of a batch's strings, as a sample of the rows has it."""
-        return batch_size * sum(
-            each.row_bytes for each in self.columns if each.spec.dense and each.spec.dtype == tf.string
-        )
+        """Return the total length of a batch's strings, as a sample of the rows has it."""
+        texts = [each for each in self.columns if each.spec.dense and each.spec.dtype == tf.string]
+        strings = sum(math.prod(size or 0 for size in each.spec.shape[1:]) for each in texts)
+        return batch_size * max(0, sum(each.row_bytes for each in texts) - strings * BYTES_OF_A_STRING)
 
     def gather(self, rows: Rows) -> list[np.ndarray]:
         return [part for column in self.columns for part in column.gather(rows)]

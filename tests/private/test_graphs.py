@@ -10,3 +10,22 @@ def test_cudnn_draws_only_for_its_own_dropout(dropout):
         state, parameters = tf.zeros((1, 1, 1)), tf.zeros(16)
         outputs = tf.raw_ops.CudnnRNN(input=state, input_h=state, input_c=state, params=parameters, dropout=dropout)
     assert graphs.draws_statefully(outputs[0].op) == bool(dropout)
+
+
+def test_a_library_that_asks_hears_that_autograph_is_on():
+    def larger(x):
+        if x > 0:
+            return x
+        return -x
+
+    def as_keras_2_calls_a_layer(x):
+        autograph = tf.__internal__.autograph
+        return autograph.tf_convert(larger, autograph.control_status_ctx())(x)
+
+    def with_autograph_on(x):
+        with graphs.autograph_enabled():
+            return as_keras_2_calls_a_layer(x)
+
+    assert tf.function(with_autograph_on, autograph=False)(tf.constant(-2)) == 2
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        tf.function(as_keras_2_calls_a_layer, autograph=False)(tf.constant(-2))
