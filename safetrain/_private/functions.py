@@ -129,16 +129,16 @@ def with_body(options: Any, body: Callable[..., Any]) -> Any:
 
 
 @needed
-def trace_apart(options: Any, body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
-    """Trace a function of some tensors with a `tf.function`'s attributes, and put it in no cache."""
+def trace_apart(body: Callable[..., Any], specs: Sequence[tf.TensorSpec], like: Any = None) -> Any:
+    """Trace a function of some tensors, and put it in no cache. `like` gives a function's attributes and AutoGraph."""
 
     def marked(*tensors: tf.Tensor) -> Any:
         graphs.claim(tf.compat.v1.get_default_graph(), graphs.APART)
         return body(*tensors)
 
-    own = tracing_compilation.TracingOptions(
-        marked, options.name, attributes=options.attributes, autograph=options.autograph
-    )
+    own = tracing_compilation.TracingOptions(marked, "call", autograph=False)
+    if like is not None:
+        own = dataclasses.replace(own, name=like.name, attributes=like.attributes, autograph=like.autograph)
     with intercepted("a trace is looked for", _leave_no_inner_trace):
         return tracing_compilation.trace_function(tuple(specs), {}, own)
 

@@ -35,6 +35,10 @@ PLACES = {
     "numpy_function": "tensorflow.python.ops.gen_script_ops:py_func",
     "stateless numpy_function": "tensorflow.python.ops.gen_script_ops:py_func_stateless",
     "the kernels are cleared": "tensorflow.python.pywrap_tfe:TFE_ContextClearCaches",
+    "an op's seeds are chosen": "tensorflow.python.framework.random_seed:get_seed",
+    "a tape is played back": "tensorflow.python.eager.imperative_grad:imperative_grad",
+    "a Jacobian is taken": "tensorflow.python.eager.backprop:GradientTape.jacobian",
+    "a batch's Jacobian is taken": "tensorflow.python.eager.backprop:GradientTape.batch_jacobian",
     "an op seed is drawn": "tensorflow.python.eager.context:internal_operation_seed",
     "Keras promotes dtypes": "keras.src.backend.common.dtypes:_lattice_result_type",
 }
@@ -52,7 +56,8 @@ def intercepted(place: str, handler: Handler) -> Iterator[None]:
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, handler: Handler) -> Iterator[None]:
     """Send the calls of a module's or a class's function to `handler`, in every thread, for the length of the block."""
-    original, is_on = vars(owner)[name], True
+    is_own, is_on = name in vars(owner), True
+    original = vars(owner)[name] if is_own else _inherited(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -64,7 +69,15 @@ def wrapped(owner: Any, name: str, handler: Handler) -> Iterator[None]:
     finally:
         is_on = False
         if vars(owner)[name] is wrapper:  # or else a later wrapper calls this one, which now passes calls on
-            setattr(owner, name, original)
+            setattr(owner, name, original) if is_own else delattr(owner, name)
+
+
+def _inherited(kind: type, name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(kind, name))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(kind, self), name)(*args, **kwargs)
+
+    return method
 
 
 @optional(None)

@@ -16,9 +16,11 @@ from safetrain._private.draws import PHILOX, STATELESS
 context = Module("tensorflow.python.eager.context")
 execute = Module("tensorflow.python.eager.execute")
 function_pb2 = Module("tensorflow.core.framework.function_pb2")
+gen_random_ops = Module("tensorflow.python.ops.gen_random_ops")
 op_def_library = Module("tensorflow.python.framework.op_def_library")
 op_def_registry = Module("tensorflow.python.framework.op_def_registry")
 script_ops = Module("tensorflow.python.ops.script_ops")
+tensor_util = Module("tensorflow.python.framework.tensor_util")
 
 RANDOM_OPS = tuple(
     f"tensorflow.python.ops.{module}:{name}"
@@ -31,6 +33,12 @@ RANDOM_OPS = tuple(
     for name in names.split()
 )
 """The functions of the random ops whose kernels keep nothing but their place in a stream."""
+
+PLAIN_DRAWS = {
+    name: f"tensorflow.python.ops.gen_random_ops:{name}"
+    for name in ("random_uniform", "random_standard_normal", "truncated_normal")
+}
+"""Those of them whose only input is a shape, by their names."""
 
 Execute = Callable[[str, int, Sequence[tf.Tensor], dict[str, Any]], Sequence[tf.Tensor]]
 """A function that runs an op, given its name, its number of outputs, its inputs and its attributes."""
@@ -80,6 +88,18 @@ def run_once(op: str, outputs: int, inputs: Sequence[tf.Tensor], attributes: dic
         return eager.call_function(definition.signature.name.encode(), list(inputs), outputs)
     finally:
         eager.remove_function(definition.signature.name)
+
+
+@needed
+def plain_draw(op: str, shape: Sequence[int], dtype: tf.DType, seed: int | None, seed2: int | None) -> tf.Tensor:
+    """Run one of the `PLAIN_DRAWS` as `tf.random` does."""
+    return getattr(gen_random_ops, op)(tf.constant(shape, tf.int32), dtype, seed=seed, seed2=seed2)
+
+
+@needed
+def shape_from(sizes: tf.Tensor) -> tf.TensorShape:
+    """Return the shape that a tensor of sizes stands for, as far as that is known while tracing."""
+    return tensor_util.constant_value_as_shape(tf.convert_to_tensor(sizes))
 
 
 @needed

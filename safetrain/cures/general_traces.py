@@ -236,7 +236,7 @@ def _general_trace(options: Any, family: _Family, call: Call) -> _GeneralTrace |
             tf.TensorSpec([None if (position, axis) in axes else size for axis, size in enumerate(shape)], tensor.dtype)
             for position, (shape, tensor) in enumerate(zip(example.shapes, call.tensors, strict=True))
         ]
-        made = functions.trace_apart(options, body, [*specs, *(constants or ())])
+        made = functions.trace_apart(body, [*specs, *(constants or ())], like=options)
         if recording.has_failed or recording.specs != list(recording.specs if constants is None else constants):
             raise ValueError("The body needs the numbers themselves.")
         return made, recording

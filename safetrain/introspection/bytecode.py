@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -75,6 +76,13 @@ def instructions(code: CodeType) -> Iterator[Op]:
                 "BINARY_SUBSCR" if name == "BINARY_OP" and each.argrepr == "[]" else name, each.argval, effect, joins
             )
         joins, effect = False, 0
+
+
+def catches_errors(code: CodeType) -> bool:
+    """Tell whether `code` has a `try` statement. A `with` is none."""
+    names = [each.opname for each in dis.get_instructions(code)]
+    handlers = (after for name, after in itertools.pairwise(names) if name == "PUSH_EXC_INFO")
+    return "SETUP_FINALLY" in names or any(each != "WITH_EXCEPT_START" for each in handlers)
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from safetrain import packages
 from safetrain.introspection.authorship import is_users
-from safetrain.introspection.bytecode import globals_in, instructions, names_in, with_inner_code
+from safetrain.introspection.bytecode import catches_errors, globals_in, instructions, names_in, with_inner_code
 from safetrain.introspection.expressions import analyse
 from safetrain.introspection.walk import GENERATORS
 
@@ -75,6 +75,8 @@ def _in_code(code: CodeType) -> Iterator[str]:
     ):
         yield f"calls `{name}`"
     ops = [op for each in with_inner_code(code) for op in instructions(each)]
+    if any(map(catches_errors, with_inner_code(code))):  # it would catch those by which a trace fails
+        yield "catches errors"
     for op in ops:
         is_outer = op.name in _STORES or (op.name == "STORE_LOCAL" and op.argument in code.co_freevars)
         if is_outer and not (op.name == "STORE_ATTR" and code.co_name in ("__init__", "__post_init__")):

@@ -18,23 +18,24 @@ from safetrain.introspection import effects, keras_settings, lookups
 from safetrain.introspection.authorship import packages_of
 from safetrain.introspection.calls import CallRecorder
 from safetrain.introspection.reads import ReadFinder
-from safetrain.introspection.watches import ItemsWatch, Watch, WatchKey
+from safetrain.introspection.watches import AttributesWatch, ItemsWatch, Watch, WatchKey
 
-_CONFIGURED = (kinds.Layer, kinds.Optimizer, kinds.Loss, kinds.Metric, kinds.Regularizer, kinds.Schedule)
+_CONFIGURED = (
+    *(kinds.Layer, kinds.Optimizer, kinds.Loss, kinds.Metric),
+    *(kinds.Regularizer, kinds.Constraint, kinds.Schedule),
+)
+_ENTRY_POINTS = ("__call__", "call", "update_step")
 
 
-def _attribute_values(value: Any) -> list[Any]:
-    return [each for each in vars(value).values() if type(each) is not _SYMBOLIC]
-
-
-_SYMBOLIC = tf.__internal__.SymbolicTensor
+def _values(mapping: Any) -> Any:
+    return mapping.values()
 
 
 class _HasGraph(Protocol):
-    """A trace, as far as the watcher looks at it."""
+    """A trace, as far as the watcher looks at it. An eager call has no graph."""
 
     @property
-    def graph(self) -> tf.Graph: ...
+    def graph(self) -> tf.Graph | None: ...
 
 
 Traced = TypeVar("Traced", bound=_HasGraph)
@@ -91,18 +92,18 @@ class Watcher:
         return trace
 
     def observe(self, roots: Mapping[str, Any], make: Callable[[], Traced]) -> Traced:
-        """Return `make()`, which traces as it would have anyway. Watch what it read, and note any `effect`."""
+        """Return `make()`, which traces or runs as it would have anyway. Watch what it read, and note any `effect`."""
 
         def listened_to() -> Traced:
             with self.listening():
                 return make()
 
         trace, finder = self._record(roots, listened_to)
-        if changed := self.change(thorough=True):
-            self.effect = self.effect or f"changes `{changed.name}`"
         self.effect = self.effect or effects.first_effect(
             finder.codes, finder.reached.values(), finder.changed, packages_of(roots.values())
         )
+        if changed := self.change(thorough=True):
+            self.effect = self.effect or f"changes `{changed.name}`"
         self.codes.update(finder.codes)
         self._latest = finder.watches
         self.keep()
@@ -139,7 +140,7 @@ class _AutoGraphRecorder(CallRecorder):
 class _TensorFlowReadFinder(ReadFinder):
     """A finder that knows tensors, layers and `tf.function`s."""
 
-    def __init__(self, own_packages: Collection[str], graph: tf.Graph, *, strict: bool) -> None:
+    def __init__(self, own_packages: Collection[str], graph: tf.Graph | None, *, strict: bool) -> None:
         super().__init__(own_packages)
         self._graph, self._strict = graph, strict
         self._layers: set[int] = set()
@@ -153,17 +154,25 @@ class _TensorFlowReadFinder(ReadFinder):
         return isinstance(value, (tf.Tensor, tf.Variable, keras.Variable, tf.SparseTensor, tf.RaggedTensor))
 
     def is_baked(self, array: np.ndarray) -> bool:
-        return array.size in self._sizes_of_constants
+        return self._graph is not None and array.size in self._sizes_of_constants
 
     def functions_called_later(self) -> list[Any]:
-        return graphs.custom_gradient_functions(self._graph)  # a tape around the call traces them
+        # A tape around the call traces them.
+        return [] if self._graph is None else graphs.custom_gradient_functions(self._graph)
 
     def meet(self, name: str, value: Any) -> None:
         if self._strict and isinstance(value, _CONFIGURED):
-            self.watches[id(value), vars, False] = ItemsWatch(f"an attribute of {name}", value, _attribute_values)
+            self.watches[id(value), vars, False] = AttributesWatch(f"an attribute of {name}", value, self.is_scratch)
+            for key in _ENTRY_POINTS:
+                self.reach(f"{name}.{key}", self.watch(f"{name}.{key}", type(value), lookups.attribute, key))
             for key, part in list(vars(value).items()):
                 if isinstance(part, _CONFIGURED) or (callable(part) and key[0] != "_"):
                     self.reach(f"{name}.{key}", part)
+                elif isinstance(part, (list, dict)) and (key[0] != "_" or key == "_hyper"):  # Keras 2's old optimizers
+                    items = _values if isinstance(part, dict) else list
+                    self.watches.setdefault((id(part), ..., False), ItemsWatch(f"{name}.{key}", part, items))
+        if self._strict and self._is_users_function(value):
+            self.watch(name, value, getattr, "__code__")  # which `%autoreload` replaces
         if graphs.is_traced(value):
             body = graphs.body_of(value)
             if inspect.isfunction(function := getattr(body, "__func__", body)) and self._is_users(function):

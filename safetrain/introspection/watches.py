@@ -71,6 +71,26 @@ class ItemsWatch(Watch):
         return len(now) != len(then) or not (all(map(operator.is_, now, then)) or all(map(_alike, now, then)))
 
 
+class AttributesWatch(Watch):
+    """A watch on all of an object's attributes, in any order, except those whose value `is_ignored`."""
+
+    def __init__(self, name: str, holder: Any, is_ignored: Callable[[Any], bool]) -> None:
+        super().__init__(name, holder)
+        self._is_ignored = is_ignored
+        self._count, self._then = len(vars(holder)), self._of(holder)
+
+    def differs(self) -> bool:
+        if (holder := self.holder()) is None:
+            return False
+        now, then = vars(holder), self._then
+        if len(now) == self._count and all(map(operator.is_, map(now.get, then), then.values())):
+            return False
+        return self._of(holder).keys() != then.keys() or not all(map(_alike, map(now.get, then), then.values()))
+
+    def _of(self, holder: Any) -> dict[str, Any]:
+        return {key: value for key, value in vars(holder).items() if not self._is_ignored(value)}
+
+
 class NumbersWatch(Watch):
     """A watch on a list or a dict of plain values, which Python's own comparison runs through the fastest."""
 

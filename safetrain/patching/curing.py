@@ -1,11 +1,14 @@
-"""Keeps the cures on while any patch is in force, and says at the end what they did."""
+"""Keeps the cures, and the tracing of eager calls, on while any patch is in force, and says what they did."""
 
 import atexit
 import contextlib
+import functools
 import os
+import sys
 import time
 
 from safetrain import packages
+from safetrain.eager import log as eager_log
 from safetrain.leaks.cure_log import Cure, CureLog
 from safetrain.memory import Size
 from safetrain.messages import tell
@@ -26,6 +29,7 @@ class Curing:
         self._undo.callback(atexit.unregister, atexit.register(self.tell_what_is_new))
         self._undo.callback(self.log.stop)
         self.log.start()
+        eager_log.rows.clear()
         self._undo.callback(when_imported("tensorflow", self._begin))
 
     def stop(self) -> None:
@@ -47,4 +51,11 @@ class Curing:
         self._undo.enter_context(cures.in_force())
         self._undo.callback(lookout.close)
         for package in packages.KERAS:
+            self._undo.callback(when_imported(package, functools.partial(self._trace_eager_calls, package)))
             self._undo.callback(when_imported(package, cures.note_import))
+
+    def _trace_eager_calls(self, package: str) -> None:
+        if sys.modules[package].backend.backend() == "tensorflow":
+            from safetrain.eager import switch
+
+            self._undo.enter_context(switch.calls_traced(package))

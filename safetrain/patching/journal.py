@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from safetrain.eager import log as eager_log
 from safetrain.leaks.cure_log import CureLog
 from safetrain.messages import tell
 from safetrain.report import Report
@@ -59,9 +60,10 @@ class Journal:
         calls = [{"model": model, "call": call, **entry} for (model, call), entry in list(self._calls.items())]
         fallbacks = [[*key, count] for key, count in list(self._fallbacks.items())]
         cures = list(CureLog.current.summary().values()) if CureLog.current else []
+        eager = [[name, row.calls, row.traced, row.reason] for name, row in list(eager_log.rows.items())]
         with contextlib.suppress(OSError):  # a run must not fail because its supervisor has gone
             (draft := self._path.with_suffix(".draft")).write_text(
-                json.dumps({"calls": calls, "fallbacks": fallbacks, "cures": cures})
+                json.dumps({"calls": calls, "fallbacks": fallbacks, "cures": cures, "eager": eager})
             )
             draft.replace(self._path)
 

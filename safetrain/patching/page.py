@@ -48,6 +48,7 @@ def render(script: str, code: int, limit: int | None, attempts: Sequence[Growth]
         f"<section><h2>Time</h2>{whole.to_table()}</section></div>",
         _cures(journals),
         _models(calls),
+        _eager_calls(journals),
         _fallbacks(journals),
     )
 
@@ -55,6 +56,16 @@ def render(script: str, code: int, limit: int | None, attempts: Sequence[Growth]
 def _cures(journals: Sequence[Any]) -> str:
     rows = [(sentence, line) for journal in journals[-1:] for sentence, line in journal["cures"]]
     return "<h3>Leaks that were cured</h3>" + pages.table(["what was done", "where"], rows) if rows else ""
+
+
+def _eager_calls(journals: Sequence[Any]) -> str:
+    rows = [
+        (name, f"{calls:,}", f"{traced:,}", f"It {reason}." if traced < 0.8 * calls else "")
+        for journal in journals[-1:]
+        for name, calls, traced, reason in journal["eager"]
+    ]
+    columns = ["model or optimizer", "calls", "as a trace", "why not more"]
+    return "<h3>Eager calls</h3>" + pages.table(columns, rows) if rows else ""
 
 
 def _models(calls: Sequence[Any]) -> str:

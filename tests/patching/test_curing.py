@@ -2,8 +2,10 @@
 
 import gc
 import html
+import re
 from pathlib import Path
 
+import pytest
 import tensorflow as tf
 
 import safetrain
@@ -15,6 +17,12 @@ scale = tf.function(lambda x, factor: x * factor)
 for step in range(30):
     scale(tf.random.normal([2]), 1 / (step + 1) if sys.argv[1:] else 1.0)
 """
+EAGER_SCRIPT = """import keras, tensorflow as tf
+quiet = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)], name="quiet")
+chatty = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: print() or x)], name="<chatty>")
+for step in range(40):
+    quiet(tf.ones((1, 2))), chatty(tf.ones((1, 2)))
+"""
 
 
 def test_a_cure_gets_a_line_at_the_end_and_on_the_page_and_a_healthy_script_none():
@@ -25,6 +33,15 @@ def test_a_cure_gets_a_line_at_the_end_and_on_the_page_and_a_healthy_script_none
     assert line.endswith(f"train.py:4: {sentence}.")
     assert html.escape(sentence) in Path("page.html").read_text()
     assert "safetrain:" not in command("run", "--patch", "train.py").stderr
+
+
+@pytest.mark.slow
+def test_the_page_says_which_models_were_traced_and_why_the_others_were_not():
+    Path("train.py").write_text(EAGER_SCRIPT)
+    assert "safetrain:" not in command("run", "--report", "page.html", "train.py").stderr.replace("page.html", "")
+    cells = [html.unescape(each) for each in re.findall(r"<td[^>]*>(.*?)</td>", Path("page.html").read_text())]
+    assert cells[cells.index("quiet") :][:4] == ["quiet", "40", "35", ""]
+    assert cells[cells.index("<chatty>") :][:4] == ["<chatty>", "40", "0", "It calls `print`."]
 
 
 def test_undo_takes_every_cure_back():

@@ -74,7 +74,7 @@ def test_a_trace_for_a_dead_object_is_unreachable():
 
 def test_a_trace_apart_has_its_functions_attributes_and_enters_no_cache():
     options = options_of(tf.function(lambda x: x, jit_compile=True), X)
-    trace = functions.trace_apart(options, lambda x: tf.cond(x > 0, lambda: x, lambda: -x), [tf.TensorSpec([])])
+    trace = functions.trace_apart(lambda x: tf.cond(x > 0, lambda: x, lambda: -x), [tf.TensorSpec([])], like=options)
     assert functions.is_compiled(trace) and not functions.has_late_captures(trace)
     assert len(functions.definitions(trace)) == 3
     assert len(functions.cached(options)) == 1

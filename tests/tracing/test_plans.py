@@ -141,12 +141,15 @@ def test_auto_compiles_only_once_the_runs_are_long_enough_and_says_why():
 
 def test_past_the_process_budget_auto_uses_the_graph_and_says_so_once(long_runs, monkeypatch):
     monkeypatch.setattr(planner.Budget, "PROGRAMS", 1)
-    trainers = [SafeTrainer(linear()) for _ in range(3)]
+    models = [linear() for _ in range(4)]
+    for model, loss in zip(models, ["mse", "mae", "huber", "mse"]):
+        model.compile("sgd", loss)
+    trainers = list(map(SafeTrainer, models))
     with pytest.warns(SafeTrainWarning, match="never frees") as warned:
         for trainer in trainers:
             trainer.fit(X, Y, batch_size=4, verbose=0)
     assert len([warning for warning in warned if warning.category is SafeTrainWarning]) == 1
-    assert [trainer.plan.mode for trainer in trainers] == ["xla", "graph", "graph"]
+    assert [trainer.plan.mode for trainer in trainers] == ["xla", "graph", "graph", "xla"]  # the last shares one
 
 
 def test_a_step_that_xla_cant_compile_falls_back_with_nothing_lost(long_runs, monkeypatch):
