@@ -161,6 +161,18 @@ def may_write(op: tf.Operation) -> bool:
 
 
 @needed
+def written_inputs(op: tf.Operation) -> set[int]:
+    """Return the ids of the handles among an op's inputs through which it may write."""
+    return set(map(id, auto_control_deps_utils.get_read_write_resource_inputs(op)[1]))
+
+
+@needed
+def new_function_graph() -> tf.Graph:
+    """Return an empty graph that captures whatever tensors it is given, even those of a finished trace."""
+    return tf.__internal__.FuncGraph("safetrain_check")
+
+
+@needed
 def captured_handles(graph: tf.Graph) -> set[int]:
     """Return the ids of what a graph, even an unfinished one, has captured."""
     return {id(outer) for outer, _ in graph.captures}
@@ -214,18 +226,6 @@ def drop_gradients(names: Sequence[str]) -> None:
 def xla_control_flow(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Trace loops, branches and their gradients in the form that XLA needs. The plain graph runs it too."""
     return polymorphic_function.OptionalXlaContext(enabled)
-
-
-@needed
-def unoptimized() -> contextlib.AbstractContextManager[Any]:
-    """Have this thread call functions without the graph optimizer, which takes longer than a few small runs do."""
-    eager, scope = context.context(), contextlib.ExitStack()
-    usual, config = eager.function_call_options, eager.config
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.allow_soft_placement = True
-    eager.function_call_options = context.FunctionCallOptions(usual.executor_type, config)
-    scope.callback(setattr, eager, "function_call_options", usual)
-    return scope
 
 
 @needed

@@ -73,6 +73,14 @@ def run_cached(op: str, outputs: int, inputs: Sequence[tf.Tensor], attributes: d
     return execute.execute(op.encode(), outputs, inputs=list(inputs), attrs=flat, ctx=context.context())
 
 
+def run_like(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """Run a graph's op eagerly, on other inputs. It must call no function."""
+    attributes = {each.name: op.get_attr(each.name) for each in op.op_def.attr}
+    for name in (each.name for each in op.op_def.attr if each.type == "shape"):
+        attributes[name] = tf.TensorShape(attributes[name])
+    return run_cached(op.type, len(op.outputs), inputs, attributes) or ()
+
+
 @needed
 def run_once(op: str, outputs: int, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -> Sequence[tf.Tensor]:
     """Return what a seeded random op gives on its first call, and keep no kernel."""

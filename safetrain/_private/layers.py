@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from safetrain._private.access import Module, needed, optional
 
@@ -42,7 +43,8 @@ def attention_masking() -> Any:
 
 def logits_behind(probabilities: Any) -> Any:
     """Return what a softmax was applied to, which Keras's losses use in place of its result; or None."""
-    return getattr(probabilities, "_keras_logits", None)
+    is_softmax = tf.is_symbolic_tensor(probabilities) and probabilities.op.type == "Softmax"
+    return getattr(probabilities, "_keras_logits", probabilities.op.inputs[0] if is_softmax else None)
 
 
 @needed

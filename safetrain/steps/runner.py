@@ -27,6 +27,8 @@ from safetrain.tracing.planner import Planner
 from safetrain.tracing.plans import Plan
 from safetrain.tracing.program_cache import count_layout
 from safetrain.tracing.programs import can_fuse
+from safetrain.tracing.rewrites.catalogue import Choice
+from safetrain.tracing.rewrites.check import failed_rewrites
 from safetrain.tracing.signatures import Signatures
 from safetrain.tracing.trace import Trace, is_static
 from safetrain.variables import nbytes
@@ -38,6 +40,8 @@ TraceScope = Callable[[bool], contextlib.AbstractContextManager[Any]]
 _BLOCK_SECONDS = 0.1
 # A run this long repays a trace of its own, even if earlier runs had other shapes.
 _STEPS_FOR_EXACT_SHAPES = 500
+# A fit this long repays checking the rewrites on its own data, even if earlier calls have done so on theirs.
+_STEPS_FOR_ANOTHER_CHECK = 1000
 _CHEAP_TO_COPY = 64 << 20
 
 
@@ -57,12 +61,13 @@ class Runner:
         signatures = Signatures(max(2, step.options.max_traces // 2), bucketed=bool(step.options.buckets))
         self._traces = TraceCache(step.name, step.options.max_traces, signatures)
         this = weakref.proxy(self)  # so that a dropped trainer goes at once
-        self._sizer = Sizer(step, guard, lambda layout: this._make_trace(layout), lambda: this._planner.jit)
+        self._sizer = Sizer(step, guard, lambda layout: this._make_plain_trace(layout), lambda: this._planner.jit)
         self._executor = Executor(step, self._planner, lambda trace: this._fuses(trace), collect=collect)
         self._eager_reason: str | None = None
         self._watcher: str | None = None
         self._version: Any = None
         self._saved_plan: Plan | None = None
+        self._checked_sites: frozenset[str] | None = frozenset()
         self._capacity = self._pace = 1
         self._stale_after_hooks = 0
         self._layouts: Sequence[Layout] = ()
@@ -89,6 +94,8 @@ class Runner:
         if self._eager_reason:
             return
         self._begin_run(layouts[0], is_long=steps is None or steps >= _STEPS_FOR_EXACT_SHAPES)
+        if self._step.name == "train_step" and not self._saved_plan and (steps or 0) >= _STEPS_FOR_ANOTHER_CHECK:
+            self._checked_sites = frozenset()
         for layout in layouts:
             self._traces.signatures.relax(layout)
         with self._building_layers():
@@ -152,7 +159,7 @@ class Runner:
             for index in range(chunk.start, chunk.stop):
                 yield self._step(nests.unflatten(tree, fill(chunk.batch(index)))), None
         else:
-            trace = self._trace(chunk.layout)
+            trace = self._checked(self._trace(chunk.layout), chunk)
             yield from self._run_sized(trace, chunk, self._planner.wants_xla(trace, chunk.layout))
             self._planner.count_down(chunk.steps)
         # The pace rises at most 16-fold a block, since a GPU returns before its work is done and so looks fast.
@@ -167,7 +174,7 @@ class Runner:
         else:
             self._begin_run(chunk.layout, is_long=False)
             with self._building_layers():
-                trace = self._trace(chunk.layout)
+                trace = self._checked(self._trace(chunk.layout), chunk)
             self._planner.forget_failures()
             costs.count_steps(1)
             ((outputs, _),) = self._run_sized(trace, chunk, self._planner.jit.forced)
@@ -248,6 +255,7 @@ class Runner:
             split=self._sizer.latest,
             rewrites=tuple(name for name in allowed.names if any(name in each.rewrites for each in running)),
             allowed_rewrites=allowed,
+            checked_sites=self._checked_sites,
             fuses_products=self._step.fuses_products is not False,
             rows_in_a_part=self._sizer.rows_in_a_part(),
         )
@@ -256,7 +264,7 @@ class Runner:
     def following(self, saved: Plan) -> Iterator[None]:
         """Follow a checkpoint's plan for the length of a resumed fit. Enter this before anything is traced."""
         self._step.pin(saved)
-        self._saved_plan = saved
+        self._saved_plan, self._checked_sites = saved, saved.checked_sites
         try:
             with self._sizer.pinned(saved.rows_in_a_part):
                 yield
@@ -322,9 +330,35 @@ class Runner:
     def _trace(self, layout: Layout) -> Trace:
         return self._traces.get(layout, self._make_trace, self._step.leaf_names)
 
+    def _checked(self, trace: Trace, chunk: Chunk) -> Trace:
+        """Return a trace whose rewrites have agreed with Keras: this one, or a new one without those that don't."""
+        if (checked := self._checked_sites) is None or trace.kinds_of_site <= checked:
+            return trace
+        if self._sizer.is_split(trace, chunk.layout):  # its parts have no rewrites
+            return trace
+        with costs.part("tracing"):
+            sites = [site for site in trace.sites if site.kind not in checked]
+            failed = failed_rewrites(trace, sites, chunk.batch(chunk.start), self._sizer.room)
+        self._checked_sites = checked | {site.kind for site in sites if site.rewrite.name not in failed}
+        if not failed:
+            return trace
+        self._step.rewrites = self._step.rewrites.without(failed)
+        self._traces.clear()
+        self._sizer.forget()
+        with self._building_layers():
+            return self._checked(self._trace(chunk.layout), chunk)
+
     def _make_trace(self, layout: Layout) -> Trace:
         with costs.part("tracing"), self._trace_scope(not any(self._traces)):
             return self._step.trace(layout, self._planner.jit)
+
+    def _make_plain_trace(self, layout: Layout) -> Trace:
+        """Trace the step with Keras's own ops, of which it is known what they do with rows."""
+        chosen, self._step.rewrites = self._step.rewrites, Choice()
+        try:
+            return self._make_trace(layout)
+        finally:
+            self._step.rewrites = chosen
 
     def _run_sized(self, whole: Trace, chunk: Chunk, xla: bool) -> Outputs:
         def steps(trace: Trace) -> Outputs:

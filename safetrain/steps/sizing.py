@@ -47,7 +47,7 @@ class Sizer:
     """The keeper of one step's splits, which it chooses before a batch of a new layout runs.
 
     Args:
-        make_trace: Traces the step.
+        make_trace: Traces the step, without rewrites.
         ask_jit: Returns how the step uses XLA.
     """
 
@@ -99,6 +99,13 @@ class Sizer:
             return [whole]
         return [*sized.traces.values(), *([whole] if None in sized.splits.values() else [])]
 
+    def is_split(self, whole: Trace, layout: Layout) -> bool:
+        return self._trace_for(whole, layout) is not whole
+
+    def room(self, wanted: float) -> float:
+        """Return the bytes that tensors may still take. If those are fewer than `wanted`, collect garbage first."""
+        return self._guard.left(wanted - _pooled()) + _pooled()
+
     def forget(self) -> None:
         """Forget all about the traces, which have been dropped."""
         self._splitters.clear()
@@ -130,7 +137,7 @@ class Sizer:
             return whole
         self.latest = self.latest if self.latest and self.latest.batch_size > split.batch_size else split
         if split.rows not in sized.traces:
-            splitter = self._splitter(whole, layout, split.rows)
+            splitter = self._splitter(whole, layout)
             assert not isinstance(splitter, str)
             sized.traces[split.rows] = splitter.trace(whole.layout, split.rows, self._ask_jit())
         return sized.traces[split.rows]
@@ -147,10 +154,10 @@ class Sizer:
             return self._forced(whole, layout, self._wish)
         pin = self._pins.get(_key(layout)) if self._pins and self._wish == "auto" else None
         need = self._need(whole, layout)
-        fits = pin and (need is None or need.in_parts(pin) <= self._room(need.in_parts(pin)))
-        if pin and fits and not isinstance(splitter := self._splitter(whole, layout, pin), str):
-            return Split(rows, pin, "the checkpoint's run was split so", splitter.dependence)
-        if need is None or need.total * _MARGIN <= (room := self._room(need.total * _MARGIN)):
+        fits = pin and (need is None or need.in_parts(pin) <= self.room(need.in_parts(pin)))
+        if pin and fits and not self._obstacle(whole, layout, pin):
+            return Split(rows, pin, "the checkpoint's run was split so")
+        if need is None or need.total * _MARGIN <= (room := self.room(need.total * _MARGIN)):
             return None
         split = self._split_to_fit(whole, layout, need, room)
         if isinstance(split, Split):
@@ -162,21 +169,26 @@ class Sizer:
         """Return a split that fits and changes no result, or why there is none."""
         if need.in_parts(1) >= need.total or need.in_parts(2) > room:
             return "its parts wouldn't fit either"
-        if obstacle := self._obstacle(whole, layout, size := _part_for(need, room)):
-            return obstacle
-        splitter = self._splitter(whole, layout, size)
-        assert not isinstance(splitter, str)
-        room = self._room(need.total) - 2 * need.rows * splitter.bytes_joined  # trying the step has taken some
+        if self._wish != "auto":
+            return f"micro_batch_size={self._wish}"
+        if isinstance(splitter := self._splitter(whole, layout), str):
+            return splitter
+        room = self.room(need.total) - 2 * need.rows * splitter.bytes_joined  # tracing the step has taken some
         if need.in_parts(1) > room:
-            return "what its parts leave behind, such as their outputs, wouldn't fit either"
-        return Split(need.rows, _part_for(need, room), f"a whole batch needs about {format_size(need.total)}")
+            return (
+                splitter.dependence(layout, 1)
+                or "what its parts leave behind, such as their outputs, wouldn't fit either"
+            )
+        size, reason = _part_for(need, room), f"a whole batch needs about {format_size(need.total)}"
+        return splitter.dependence(layout, size) or Split(need.rows, size, reason)
 
     def _forced(self, whole: Trace, layout: Layout, size: int) -> Split:
         if need := self._need(whole, layout):
             self._require(need, need.in_parts(size), None)
-        if isinstance(splitter := self._splitter(whole, layout, size), str):
+        if isinstance(splitter := self._splitter(whole, layout), str):
             self._cannot_split(splitter)
-        return Split(layout.rows or 1, size, f"micro_batch_size={size}", splitter.dependence)
+        # The answer only goes into the plan's sentence, so the first batch speaks for those of other shapes.
+        return Split(layout.rows or 1, size, f"micro_batch_size={size}", splitter.dependence(splitter.example, size))
 
     def _need(self, whole: Trace, layout: Layout) -> Need | None:
         """Return a step's need; or None if that is plainly small, or is a matter for a device with its own memory."""
@@ -184,25 +196,22 @@ class Sizer:
         if self._step.replicas or self._step.device.has_own_memory:
             return None
         bound = footprint.rough_bound(layout) * _MARGIN
-        return None if bound < _TOO_SMALL_TO_MATTER or bound <= self._room(0) else footprint.need(layout)
-
-    def _room(self, wanted: float) -> float:
-        return self._guard.left(wanted - _pooled()) + _pooled()
+        return None if bound < _TOO_SMALL_TO_MATTER or bound <= self.room(0) else footprint.need(layout)
 
     def _obstacle(self, whole: Trace, layout: Layout, size: int) -> str | None:
         """Return why "auto" may not split a batch."""
         if self._wish != "auto":
             return f"micro_batch_size={self._wish}"
-        splitter = self._splitter(whole, layout, size)
-        return splitter if isinstance(splitter, str) else splitter.dependence
+        splitter = self._splitter(whole, layout)
+        return splitter if isinstance(splitter, str) else splitter.dependence(layout, size)
 
-    def _splitter(self, whole: Trace, layout: Layout, size: int) -> Splitter | str:
+    def _splitter(self, whole: Trace, layout: Layout) -> Splitter | str:
         """Return the splitter for such batches, or why there is none."""
         if self._step.replicas:
             return "it runs under a distribution strategy"
         if (opened := with_open_rows(whole.layout, layout)) not in self._splitters:
             try:
-                self._splitters[opened] = Splitter(opened, layout, self._make_trace, size)
+                self._splitters[opened] = Splitter(opened, layout, self._make_trace)
             except UnsplittableError as error:
                 self._splitters[opened] = str(error)
         return self._splitters[opened]
@@ -210,9 +219,7 @@ class Sizer:
     def _require(self, need: Need, nbytes: int, obstacle: str | None) -> None:
         """Raise MemoryLimitError if it is sure that `nbytes` don't fit. The obstacle is None for a forced part."""
         sure = _SURE_OF_THE_MACHINE if self._guard.limit is None else _SURE_OF_A_LIMIT
-        if (nbytes - need.setup) * (_SURE_UNDER_XLA if self._ask_jit().forced else sure) <= (
-            room := self._room(nbytes)
-        ):
+        if (nbytes - need.setup) * (_SURE_UNDER_XLA if self._ask_jit().forced else sure) <= (room := self.room(nbytes)):
             return
         rows = need.rows if obstacle else self._wish
         try:

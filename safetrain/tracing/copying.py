@@ -25,13 +25,18 @@ def ancestors(
 
 
 def running_ops(graph: tf.Graph) -> list[tf.Operation]:
-    """Return the ops that TensorFlow doesn't prune, in the order of their making but each after its inputs.
+    """Return the ops that TensorFlow doesn't prune, `in_order`."""
+    stateful = (op for op in graph.get_operations() if op.op_def.is_stateful)
+    return in_order(graph, [*stateful, *(each.op for each in graph.outputs)])
+
+
+def in_order(graph: tf.Graph, roots: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """Return these ops and all that they read, in the order of their making but each after its inputs.
 
     The two differ where a gradient has given an earlier loop more inputs.
     """
-    made = graph.get_operations()
-    live = ancestors([*(op for op in made if op.op_def.is_stateful), *(each.op for each in graph.outputs)])
-    pending, done = [op for op in reversed(made) if op in live], dict[tf.Operation, None]()
+    live = ancestors(roots)
+    pending, done = [op for op in reversed(graph.get_operations()) if op in live], dict[tf.Operation, None]()
     while pending:
         if before := [tensor.op for tensor in pending[-1].inputs if tensor.op not in done]:
             pending += before

@@ -164,6 +164,11 @@ def _peak(graph: tf.Graph, rows: int) -> int:
     return peak
 
 
+def bytes_of_op(op: tf.Operation) -> int:
+    """Return what one op takes beside its inputs, counting each open axis as one."""
+    return sum(_output_bytes(op, 1, [])) + _working_bytes(op, 1)
+
+
 def _output_bytes(op: tf.Operation, rows: int, freed: Sequence[int]) -> list[int]:
     if op.type.endswith("While"):
         body, turns = graphs.inner_graph(op, "body"), _turns(op)

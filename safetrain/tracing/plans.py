@@ -18,10 +18,10 @@ class Split:
     """The most rows in a part."""
     reason: str
     dependence: str | None = None
-    """Why the parts give another result than the whole batch, if they do."""
+    """Why the parts may give another result than the whole batch, unless it is proven that they don't."""
 
     def __str__(self) -> str:
-        caveat = f" That changes the result, since {self.dependence}." if self.dependence else ""
+        caveat = f" That can change the result, since {self.dependence}." if self.dependence else ""
         return (
             f"A batch of {self.batch_size:,} rows is split into parts of {self.rows:,}, because {self.reason}.{caveat}"
         )
@@ -50,6 +50,8 @@ class Plan:
     backoff: int = field(default=0, repr=False)
     """How many steps the next such failure adds to `fallback_steps`. Each sound step under XLA takes one off."""
     allowed_rewrites: Choice = field(default=Choice(), repr=False)
+    checked_sites: frozenset[str] | None = field(default=frozenset(), repr=False)
+    """The kinds of site at which the rewrites have been checked; None for all, as in a run that 0.2 began."""
     fuses_products: bool = field(default=True, repr=False)
     """Whether TensorFlow may fuse matrix products with their biases."""
     rows_in_a_part: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
@@ -78,6 +80,7 @@ class Plan:
             "distrust": self.backoff,
             "rewrites": list(self.allowed_rewrites.names),
             "rewrites compile": self.allowed_rewrites.compiles,
+            "rewrites checked": None if self.checked_sites is None else sorted(self.checked_sites),
             "fuses products": self.fuses_products,
             "split": dict(self.rows_in_a_part),
         }
@@ -93,6 +96,7 @@ class Plan:
             fallback_steps=stored.get("detour", 0),
             backoff=stored.get("distrust", 0),
             allowed_rewrites=Choice(tuple(stored.get("rewrites", ())), stored.get("rewrites compile", False)),
+            checked_sites=None if (checked := stored.get("rewrites checked")) is None else frozenset(checked),
             fuses_products=stored.get("fuses products", True),
             rows_in_a_part=stored.get("split", {}),
         )

@@ -18,6 +18,7 @@ from safetrain.tracing import shared_programs, xla_guards, xla_rule
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 from safetrain.tracing.rewrites.catalogue import Choice, rewriting
+from safetrain.tracing.rewrites.sites import Site
 
 Body = Callable[[Any], Any]
 
@@ -72,6 +73,9 @@ class Trace:
         self._choice = Choice() if rewrites is None else rewrites.under_xla() if jit.forced else rewrites
         self.rewrites: set[str] = set()
         """The names of the rewrites that it uses."""
+        self.compiles_rewrites = self._choice.compiles
+        self.sites: list[Site] = []
+        """Where they act."""
 
         gradients: list[str] = []
         this = weakref.proxy(self)  # TensorFlow may keep the traced closure
@@ -80,7 +84,7 @@ class Trace:
             try:
                 return this._record(body, tensors, jit)
             finally:
-                gradients.extend(_custom_gradients(tf.compat.v1.get_default_graph()))
+                gradients.extend(custom_gradients(tf.compat.v1.get_default_graph()))
 
         weakref.finalize(self, _DroppedGraphs.note, gradients).atexit = False
         tried = None
@@ -112,6 +116,10 @@ class Trace:
         return exact_digest(self.function) if shared_programs.can_be_shared(self.function) else None
 
     @functools.cached_property
+    def kinds_of_site(self) -> frozenset[str]:
+        return frozenset(site.kind for site in self.sites)
+
+    @functools.cached_property
     def can_draw_as_xla_does(self) -> bool:
         return xla_guards.can_draw_as_xla_does(self.graph)
 
@@ -131,9 +139,10 @@ class Trace:
         return nests.unflatten(self._tree, [next(remaining) if is_tensor else None for is_tensor in self._is_tensor])
 
     def _record(self, body: Body, tensors: Sequence[Any], jit: Jit) -> list[Any]:
-        with graphs.xla_control_flow(jit.forced), rewriting(self._choice) as site:
+        with graphs.xla_control_flow(jit.forced), rewriting(self._choice) as context:
             result = body(nests.unflatten(self.layout.tree, self.layout.fill(tensors)))
-        self.rewrites, self._choice = site.used, self._choice.without(site.spoiled)
+        self.sites, context.sites, self._choice = context.sites, [], self._choice.without(context.spoiled)
+        self.rewrites = {site.rewrite.name for site in self.sites}
         leaves, self._tree = nests.flatten(result)
         leaves = [None if isinstance(leaf, tf.Operation) else leaf for leaf in leaves]
         self._is_tensor = [leaf is not None for leaf in leaves]
@@ -165,7 +174,7 @@ def _output(leaf: Any) -> Any:
     return tf.identity(tf.convert_to_tensor(leaf.item() if isinstance(leaf, np.generic) else leaf))
 
 
-def _custom_gradients(graph: tf.Graph) -> Iterator[str]:
+def custom_gradients(graph: tf.Graph) -> Iterator[str]:
     """Yield a graph's registry entries, but not those of a `tf.function` that it calls, which others may share."""
     for op in graphs.all_ops(graph, graphs.is_control_flow):
         if op.type == "IdentityN" and (name := graphs.custom_gradient_name(op)):

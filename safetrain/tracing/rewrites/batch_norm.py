@@ -9,6 +9,8 @@ import tensorflow as tf
 from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, elements, is_large, is_plain, is_stock
 
 _NAME = "BatchNormalization"
+# The kernel's sums drift with the rows. So do Keras's, except over a single channel.
+_MOST_ROWS = 1 << 19
 
 
 def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -27,14 +29,19 @@ def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: A
         return NotImplemented
     width = inputs.shape[-1]
     rows = elements(inputs) // width
+    if training and layer.trainable and (width == 1 or rows > _MOST_ROWS):
+        return NotImplemented
     images = inputs if inputs.shape.rank == 4 else tf.reshape(inputs, [inputs.shape[0], 1, -1, width])
     scale = tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones([width])
     offset = tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros([width])
     mean, variance = tf.convert_to_tensor(layer.moving_mean), tf.convert_to_tensor(layer.moving_variance)
     if training and layer.trainable:
+        # The kernel adds up row after row, and its gradient trusts that mean. Near zero, the sum keeps its digits.
+        centre = tf.reduce_mean(tf.stop_gradient(images)[0], [0, 1])
+        centred = tf.nn.bias_add(images, -centre)
         forward, backward = functools.partial(_forward, layer.epsilon), functools.partial(_backward, layer.epsilon)
-        outputs, batch_mean, unbiased = context.with_gradient(_NAME, forward, backward, [images, scale, offset])
-        layer.moving_mean.assign(mean * layer.momentum + batch_mean * (1.0 - layer.momentum))
+        outputs, batch_mean, unbiased = context.with_gradient(_NAME, forward, backward, [centred, scale, offset])
+        layer.moving_mean.assign(mean * layer.momentum + (centre + batch_mean) * (1.0 - layer.momentum))
         layer.moving_variance.assign(variance * layer.momentum + unbiased * ((1.0 - layer.momentum) * (1 - 1 / rows)))
     else:
         outputs = tf.raw_ops.FusedBatchNormV3(

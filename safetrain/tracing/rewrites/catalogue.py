@@ -25,6 +25,7 @@ from safetrain.tracing.rewrites import (
     recurrent,
 )
 from safetrain.tracing.rewrites.context import Rewrite, RewriteContext
+from safetrain.tracing.rewrites.sites import Site
 
 REWRITES = tuple(
     each.REWRITE
@@ -104,7 +105,7 @@ def _stand_in(rewrite: Rewrite, original: Callable[..., Any]) -> Callable[..., A
         if context and rewrite.name in context.names and context.is_being_traced() and _fits(rewrite, args, kwargs):
             result = apply(context, original, *args, **kwargs)
             if result is not NotImplemented:
-                context.used.add(rewrite.name)
+                context.sites.append(Site(rewrite, original, args, kwargs))
                 context.needs_graph |= not rewrite.suits_xla
                 return result
         return original(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The `Rewrite` type, the context in which a rewrite runs, and the conditions that rewrites share."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,10 @@ class Rewrite:
     """Takes the context, Keras's function and its arguments. Returns the result, or NotImplemented to decline."""
     suits_xla: bool = False
     """Whether its ops may be part of a step that is compiled whole. The others keep their step on the graph."""
+    is_elementwise: bool = False
+    """Whether it treats all elements of all its sites alike, so that checking one site of each kind will do."""
+    scope_of: Callable[..., Callable[[], Any]] = lambda *_: contextlib.nullcontext
+    """Takes the first argument of a call. Returns a scope that puts back what it holds only during that call."""
 
 
 class RewriteContext:
@@ -39,23 +44,23 @@ class RewriteContext:
 
     def __init__(self, graph: tf.Graph, names: Sequence[str], *, compiles: bool) -> None:
         self._graph, self.names, self._compiles = graph, names, compiles
-        self.used: set[str] = set()
+        self.sites: list[Any] = []
         self.spoiled: set[str] = set()
         """The rewrites that were asked for more than a first gradient. If any, the trace must be made again."""
         self.needs_graph = False
-        self._searched: dict[tf.Graph, int] = {}
+        self._searched = 0
 
     def is_being_traced(self) -> bool:
-        """Tell whether ops are now being added to this trace, and not to another function's graph."""
-        return graphs.is_building(self._graph)
+        """Tell whether ops are now being added to this trace itself. Inside a loop or a branch, none can be checked."""
+        return tf.compat.v1.get_default_graph() is self._graph and graphs.is_building(self._graph)
 
     def stays_on_graph(self) -> bool:
         """Tell whether what is traced so far rules out compiling the whole step."""
         if not self.needs_graph:
-            ops = (graph := tf.compat.v1.get_default_graph()).get_operations()
-            if any(op.type.startswith(_CONVOLUTIONS) for op in ops[self._searched.get(graph, 0) :]):
+            ops = self._graph.get_operations()
+            if any(op.type.startswith(_CONVOLUTIONS) for op in ops[self._searched :]):
                 return True
-            self._searched[graph] = len(ops)
+            self._searched = len(ops)
         return self.needs_graph
 
     def can_compile(self, *tensors: Any) -> bool:

@@ -4,8 +4,9 @@ Keras's loop has six matrix products a time step, counting its gradient's. Four 
 gradients, need no earlier time step, so each becomes one large product.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -164,5 +165,20 @@ def _within_the_loop(
     return [tf.concat(pieces, -2) for pieces in zip(*parts, strict=True)]
 
 
+def _with_its_masks(layer: Any) -> Callable[[], Any]:
+    """Return a scope in which the cell has the dropout masks that it has now."""
+    masks = {name: value for name, value in vars(layer.cell).items() if name.endswith("dropout_mask")}
+
+    @contextlib.contextmanager
+    def scope() -> Iterator[None]:
+        vars(layer.cell).update(masks)
+        try:
+            yield
+        finally:
+            vars(layer.cell).update(dict.fromkeys(masks))
+
+    return scope
+
+
 # LSTM and GRU come to this loop once they have found that cuDNN can't serve them.
-REWRITE = Rewrite(_NAME, lambda: [(keras.layers.RNN, "inner_loop")], _apply, suits_xla=True)
+REWRITE = Rewrite(_NAME, lambda: [(keras.layers.RNN, "inner_loop")], _apply, suits_xla=True, scope_of=_with_its_masks)

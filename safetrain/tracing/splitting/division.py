@@ -8,16 +8,19 @@ import tensorflow as tf
 
 from safetrain._private import graphs
 from safetrain.tracing.copying import ancestors, reads_only_a_shape
-from safetrain.tracing.splitting.rows import Rows, UnsplittableError
+from safetrain.tracing.splitting.rows import SELECTING, Rows, UnsplittableError
 
 _ADDING_OVER_ROWS = (
     *("Sum", "MatMul", "BatchMatMul", "Einsum", "BiasAddGrad", "Conv", "DepthwiseConv", "FusedBatchNormGrad"),
     *("While", "StatelessWhile", "PartitionedCall"),
 )
-_SELECTING = ("Where", "DynamicPartition", "Unique", "UniqueV2", "UniqueWithCounts")
 
 
 Sharing = Callable[[tf.Operation, tf.Tensor], bool]
+
+
+def shares_nothing(op: tf.Operation, tensor: tf.Tensor) -> bool:
+    return False
 
 
 class Coupling(enum.Enum):
@@ -49,7 +52,7 @@ class Division:
         self._writers = set(filter(graphs.may_write, self._ops))
         gradients = [op for op in self._ops if _is_gradient(op)]
         self.backward = self._descendants(gradients)
-        self._selected = self._descendants((op for op in self._ops if op.type in _SELECTING), shapes_too=True)
+        self._selected = self._descendants((op for op in self._ops if op.type in SELECTING), shapes_too=True)
         gradients += self._custom_gradients()
 
         self._active = self._descendants(op for op in self._ops if op in self._of_weights and self._makes_rows(op))
@@ -100,7 +103,13 @@ class Division:
 
     def is_irregular(self, tensor: tf.Tensor) -> bool:
         """Tell whether a tensor's length may depend on the data, as that of tf.boolean_mask does."""
-        return tensor.op in self._selected
+        return tensor.op in self._selected or not self.rows.is_sized(tensor)
+
+    def is_mean(self, total: tf.Tensor) -> bool:
+        """Tell whether a result without rows is averaged over the parts, rather than added up."""
+        if total.op in self.backward and total.op.type != "Mean":
+            return self.coupling is Coupling.LOSS
+        return total.op.type not in ("L2Loss", "Sum")
 
     def bytes_joined(self) -> int:
         """Return the bytes for each row that outlast its part."""
@@ -148,7 +157,7 @@ class Division:
             return False  # it reads a total
         if any(self.rows.has_rows(each) and not self.rows.is_in_proportion(each) for each in op.outputs):
             return op in self.backward
-        return op.type in ("Sum", "Mean") or op in self.backward or (self._makes_rows(op) and op.type not in _SELECTING)
+        return op.type in ("Sum", "Mean") or op in self.backward or (self._makes_rows(op) and op.type not in SELECTING)
 
     def _find_coupling(self) -> Coupling:
         totals = [op for op in self._local if op not in self.backward and _is_total(op, self._has_rows)]
@@ -161,7 +170,8 @@ class Division:
         meets_a_total = any(x.op in self._active and x.op in self.backward for op in first for x in op.inputs)
         if meets_a_total or not all(map(self.rows.is_in_proportion, made)):
             return Coupling.LOSS
-        is_fused = any(op.type.startswith("FusedBatchNorm") and op.get_attr("is_training") for op in self._local)
+        fused = [op for op in self._local if op.type.startswith("FusedBatchNorm") and op.get_attr("is_training")]
+        is_fused = any(self.rows.axes(op.inputs[0]) == [0] for op in fused)  # or the rows are its channels
         return Coupling.LAYERS if totals or is_fused else Coupling.NONE
 
     def _is_statistic(self, tensor: tf.Tensor) -> bool:

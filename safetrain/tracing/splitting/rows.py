@@ -1,18 +1,17 @@
-"""Which tensors of a step have rows: those whose shape changes when the step runs on twice as many."""
+"""Which tensors of a step have rows: those whose shape depends on the size of the batch."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from safetrain._private import graphs
 from safetrain.data.layout import Layout, LeafSpec, is_batched
-from safetrain.tracing.copying import ancestors, copy_ops, inputs_of, running_ops
+from safetrain.tracing.copying import running_ops
+from safetrain.tracing.splitting.shapes import Fact, Shapes
 from safetrain.tracing.trace import Trace
-from safetrain.variables import remember
 
-Shape = tuple[int, ...]
+SELECTING = ("Where", "DynamicPartition", "Unique", "UniqueV2", "UniqueWithCounts")
 
 
 class UnsplittableError(Exception):
@@ -20,97 +19,79 @@ class UnsplittableError(Exception):
 
 
 class Rows:
-    """The shapes of a trace's tensors, as measured on `unit` made-up rows and on twice as many.
+    """The shapes of a trace's tensors for `unit` rows, for twice as many, and for a real batch. Nothing is run.
 
     Args:
         trace: One whose batch axis is open.
         example: A real batch's layout, for the sizes of any other open axes.
     """
 
-    def __init__(self, trace: Trace, example: Layout, unit: int) -> None:
-        self.trace, self.example, self.unit = trace, example, unit
+    unit = 2
+
+    def __init__(self, trace: Trace, example: Layout) -> None:
+        self.trace, self.example = trace, example
         self.ops = running_ops(trace.function.graph)
         self.has_open_axes = any(None in spec.shape[1:] for spec in trace.layout.specs)
-        self._shapes = self._measure()
+        self._memo: dict[Hashable, Any] = {}
+        self._samples: list[Shapes] = []
+        self._samples = [
+            self.shapes(example, rows) for rows in sorted({self.unit, 2 * self.unit, example.rows or 1} - {1})
+        ]
+        self._of_batch = {each.op for each in trace.function.graph.inputs[: len(example.specs)]}
+        self._selected: set[tf.Operation] = set()
+        for op in self.ops:
+            for found in (self._of_batch, self._selected):
+                if any(each.op in found for each in op.inputs) or (found is self._selected and op.type in SELECTING):
+                    found.add(op)
+
+    def shapes(self, layout: Layout, rows: int) -> Shapes:
+        """Return the shapes for so many rows of a batch of this layout."""
+        if known := [each for each in self._samples if layout == self.example and each.rows == rows]:
+            return known[0]
+        function = self.trace.function
+        batch = [(rows, *spec.shape[1:]) if is_batched(spec, layout.rows) else spec.shape for spec in layout.specs]
+        of_handles = {id(variable.handle): variable.shape for variable in function.variables}
+        captured = [tuple(of_handles.get(id(each), each.shape)) for each in function.captured_inputs]
+        like = self.shapes(layout, self.unit) if rows == 1 else None
+        try:
+            return Shapes(function.graph, list(map(Fact, [*batch, *captured])), rows, self._memo, like)
+        except (ValueError, tf.errors.OpError) as error:
+            fault = str(getattr(error, "message", error)).partition(" for '{{node")[0].strip()
+            raise UnsplittableError(f"its shapes don't fit a part of {rows:,} rows ({fault:.200})") from None
 
     def has_rows(self, tensor: tf.Tensor) -> bool:
-        if tensor.name not in self._shapes:
+        if tensor.dtype in (tf.resource, tf.variant) or tensor.op not in self._of_batch:
             return False
-        few, more = self._shapes[tensor.name]
-        return few != more or 0 in few  # what a mask selects may be empty both times
+        return len({each[tensor].shape for each in self._samples}) > 1 or not self.is_sized(tensor)
+
+    def is_sized(self, tensor: tf.Tensor) -> bool:
+        """Tell whether the graph shows a tensor's shape."""
+        return all(each[tensor].is_sized for each in self._samples)
 
     def is_fixed(self, tensor: tf.Tensor) -> bool:
         """Tell whether a tensor has the same shape for every batch."""
-        is_measured = tensor.name in self._shapes and not self.has_open_axes
-        return not self.has_rows(tensor) if is_measured else tensor.shape.is_fully_defined()
+        if self.has_open_axes or tensor.op in self._selected or tensor.dtype in (tf.resource, tf.variant):
+            return tensor.shape.is_fully_defined()
+        return self.is_sized(tensor) and not self.has_rows(tensor)
 
     def axes(self, tensor: tf.Tensor) -> list[int]:
         """Return the axes that grow with the batch."""
-        few, more = self._shapes[tensor.name]
-        return [axis for axis, sizes in enumerate(zip(few, more, strict=False)) if len(set(sizes)) > 1] or [0]
+        by_axis = zip(*(each[tensor].shape or () for each in self._samples), strict=False)
+        return [axis for axis, sizes in enumerate(by_axis) if len(set(sizes)) > 1 or None in sizes] or [0]
 
     def is_in_proportion(self, tensor: tf.Tensor) -> bool:
-        """Tell whether twice the rows make a tensor twice as large, where pairs of rows would make it four times."""
-        few, more = self._shapes[tensor.name]
-        return len(few) == len(more) and np.prod(more) == 2 * np.prod(few)
+        """Tell whether twice the rows make a tensor twice as large, as far as the graph shows."""
+        if not self.is_sized(tensor):
+            return True
+        shapes: list[tuple[Any, int]] = [(each[tensor].shape, each.rows) for each in self._samples]
+        return len({(len(shape), math.prod(shape) / rows) for shape, rows in shapes}) == 1
 
-    def shape(self, tensor: tf.Tensor) -> Shape:
-        """Return a tensor's shape for `unit` rows."""
-        return self._shapes[tensor.name][0] if tensor.name in self._shapes else tuple(tensor.shape)
-
-    def made_up(self, rows: int) -> list[np.ndarray]:
-        """Return a batch that any step takes: fractions, and labels, tokens and masks of 0 and 1."""
-        rng = np.random.default_rng(0)
-
-        def draw(spec: LeafSpec) -> np.ndarray:
-            sizes = (rows, *spec.shape[1:]) if is_batched(spec, self.example.rows) else spec.shape
-            shape = [size or 0 for size in sizes]
-            fractions = np.asarray(rng.uniform(0.1, 0.9, shape))
-            if spec.dtype == tf.string:
-                return np.where(fractions < 0.5, "0", "1").astype(object)
-            whole = not (spec.dtype.is_floating or spec.dtype.is_complex)
-            return np.asarray(fractions < 0.6 if whole else fractions).astype(spec.dtype.as_numpy_dtype)
-
-        return list(map(draw, self.example.specs))
-
-    def try_out(self, body: Callable[..., Any], batches: Sequence[Sequence[np.ndarray]]) -> list[Any]:
-        """Return `body(*tensors)` for each made-up batch, and leave the variables as they were."""
-        specs = [spec.type_spec() for spec in self.trace.layout.specs]
-        function = tf.function(body, autograph=False).get_concrete_function(*specs)
-        undo = remember(graphs.written_variables(function))
-        try:
-            with graphs.unoptimized():
-                return [function(*map(tf.constant, batch)) for batch in batches]
-        except tf.errors.OpError as error:
-            fault = error.message.strip().splitlines()[-1].strip()
-            raise UnsplittableError(f"it fails on a few made-up rows ({fault})") from None
-        finally:
-            undo()
-
-    def _measure(self) -> dict[str, tuple[Shape, Shape]]:
-        function = self.trace.function
-        tensors = [*function.graph.inputs, *(tensor for op in self.ops for tensor in op.outputs)]
-        read = {tensor.name for op in self.ops for tensor in op.inputs} | {each.name for each in function.graph.outputs}
-        unknown = [
-            tensor
-            for tensor in tensors
-            if tensor.name in read and tensor.dtype not in (tf.resource, tf.variant)
-            if not tensor.shape.is_fully_defined()
-        ]
-        needed = ancestors(tensor.op for tensor in unknown)
-
-        def shapes(*batch: tf.Tensor) -> list[tf.Tensor]:
-            values = inputs_of(function, batch)
-            copy_ops([op for op in self.ops if op in needed], values)
-            return [tf.raw_ops.Shape(input=values[tensor.name]) for tensor in unknown]
-
-        once = self.made_up(self.unit)
-        twice = [
-            np.concatenate([array, array]) if is_batched(spec, self.example.rows) else array
-            for array, spec in zip(once, self.example.specs, strict=True)
-        ]
-        few, more = ([tuple(shape.numpy().tolist()) for shape in run] for run in self.try_out(shapes, [once, twice]))
-        return {tensor.name: pair for tensor, pair in zip(unknown, zip(few, more, strict=True), strict=True)}
+    def shape(self, tensor: tf.Tensor) -> tuple[int, ...]:
+        """Return a tensor's shape for `unit` rows, with that number for any size that the graph doesn't show."""
+        is_handle = tensor.dtype in (tf.resource, tf.variant)
+        if (shape := tuple(tensor.shape) if is_handle else self._samples[0][tensor].shape) is None:
+            raise UnsplittableError(f"its graph doesn't show the rank of `{tensor.op.name}` (tf.ensure_shape gives it)")
+        return tuple(self.unit if size is None else size for size in shape)
 
 
 def with_open_rows(traced: Layout, example: Layout) -> Layout:

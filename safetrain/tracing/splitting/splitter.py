@@ -10,11 +10,13 @@ import tensorflow as tf
 from safetrain.data import nests
 from safetrain.data.layout import Layout, LeafSpec
 from safetrain.tracing.options import Jit
-from safetrain.tracing.splitting import evidence
 from safetrain.tracing.splitting.assembly import Assembly
 from safetrain.tracing.splitting.division import Division
+from safetrain.tracing.splitting.proof import require_proof
 from safetrain.tracing.splitting.rows import Rows, UnsplittableError
 from safetrain.tracing.trace import Trace
+
+_REMEMBERED_PROOFS = 64
 
 
 class Splitter:
@@ -23,14 +25,13 @@ class Splitter:
     Args:
         layout: Theirs, with the batch axis open.
         example: A real batch's layout.
-        make_trace: Traces the step.
-        size: The most rows in a part. The step is tried on about as many, and on no more than five.
+        make_trace: Traces the step, without rewrites.
 
     Raises:
         UnsplittableError: If the step can't run in parts at all.
     """
 
-    def __init__(self, layout: Layout, example: Layout, make_trace: Callable[[Layout], Trace], size: int) -> None:
+    def __init__(self, layout: Layout, example: Layout, make_trace: Callable[[Layout], Trace]) -> None:
         if not all(spec.dense for spec in layout.specs):
             raise UnsplittableError("its batches are sparse or ragged, and only dense ones can be cut into parts")
         try:
@@ -39,33 +40,39 @@ class Splitter:
             raise UnsplittableError(
                 "it needs the batch size as a Python number (use tf.shape(x)[0] in place of x.shape[0] or len(x))"
             ) from error
+        self.example = example
         with _any_failure_as_a_reason():
-            self._division = Division(Rows(self._open, example, 2 if size >= 4 else 1))
-        self.bytes_joined = self._division.bytes_joined()
-        """The bytes for each row that outlast its part."""
+            self._division = Division(Rows(self._open, example))
+            self.bytes_joined = self._division.bytes_joined()
+            """The bytes for each row that outlast its part."""
 
-    @functools.cached_property
-    def dependence(self) -> str | None:
-        """Why parts give another result than the whole batch, as the end of a sentence; or None if they don't."""
-        try:
-            with _any_failure_as_a_reason():
-                return self._division.coupling.value or evidence.disagreement(self._division)
-        except UnsplittableError as error:
-            return str(error)
+        self.dependence = functools.lru_cache(_REMEMBERED_PROOFS)(functools.partial(_dependence, self._division))
+        """For a layout and a size: why such parts may give another result than the whole batch, or None."""
 
     def trace(self, layout: Layout, size: int, jit: Jit) -> Trace:
         """Return the step for batches of `layout`, in parts of at most `size` rows."""
 
         def body(batch: Any) -> Any:
             leaves = zip(nests.flatten(batch)[0], layout.leaves, strict=True)
-            outputs = Assembly(self._division, [leaf for leaf, spec in leaves if isinstance(spec, LeafSpec)]).run(size)
+            outputs = Assembly(
+                self._division, [leaf for leaf, spec in leaves if isinstance(spec, LeafSpec)], size
+            ).run()
             structure = self._open.function.structured_outputs
             return self._open.pack(tf.nest.pack_sequence_as(structure, outputs, expand_composites=True))
 
         # The copied ops have lost their marks, and must get none from the shapes that this process has seen.
-        trace = Trace(body, layout, jit if jit.forced else Jit.OFF, self._open.device, fuses_products=True)
-        trace.rewrites = self._open.rewrites
-        return trace
+        return Trace(body, layout, jit if jit.forced else Jit.OFF, self._open.device, fuses_products=True)
+
+
+def _dependence(division: Division, layout: Layout, size: int) -> str | None:
+    if division.coupling.value:
+        return division.coupling.value
+    try:
+        with _any_failure_as_a_reason():
+            require_proof(division, layout, size)
+    except UnsplittableError as error:
+        return str(error)
+    return None
 
 
 @contextlib.contextmanager

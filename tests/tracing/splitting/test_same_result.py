@@ -216,4 +216,4 @@ def test_a_forced_split_of_coupled_rows_averages_the_parts_gradients_and_says_so
         loss = sum(theirs.compute_loss(x, y, theirs(x, training=True)) * len(x) / 20 for x, y in parts)
     theirs.optimizer.apply(tape.gradient(loss, theirs.trainable_weights), theirs.trainable_weights)
     assert_close(*([each.numpy() for each in model.trainable_weights] for model in (ours, theirs)))
-    assert "changes the result" in str(trainer.plan) and cause in str(trainer.plan)
+    assert "can change the result" in str(trainer.plan) and cause in str(trainer.plan)
