@@ -25,7 +25,7 @@ summary_ops_v2 = Module("tensorflow.python.ops.summary_ops_v2")
 tf_method_target = Module("tensorflow.python.eager.polymorphic_function.tf_method_target")
 
 _NEEDS_A_VALUE = re.compile(r"SymbolicTensor|[sS]ymbolic|eager execution|Graph execution")
-
+_kinds_that_call: dict[str, bool] = {}
 
 APART, PROGRAM = "safetrain_apart", "safetrain_program"
 """The marks of a graph whose tracing must leave nothing in any cache, and of a function that a trainer has built."""
@@ -73,10 +73,18 @@ def adopt(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
 @needed
 def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
     """Return the branches, loop bodies or called function of an op."""
+    if not _names_functions(op.type, op.op_def):
+        return []
     names = []
     for _, attribute in sorted(op.node_def.attr.items()):  # the map's own order differs from call to call
         names += [function.name for function in (attribute.func, *attribute.list.func) if function.name]
     return [op.graph._get_function(name).graph for name in names]
+
+
+def _names_functions(kind: str, definition: Any) -> bool:
+    if kind not in _kinds_that_call:
+        _kinds_that_call[kind] = any("func" in each.type for each in definition.attr)
+    return _kinds_that_call[kind]
 
 
 @needed
@@ -86,10 +94,14 @@ def inner_graph(op: tf.Operation, attribute: str) -> tf.Graph:
 
 
 @needed
-def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Add an op like this one to the current graph, on other inputs, and return its outputs."""
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], *, with_marks: bool = False) -> list[tf.Tensor]:
+    """Add an op like this one to the current graph, on other inputs, and return its outputs.
+
+    Args:
+        with_marks: Whether to keep what TensorFlow has noted on it, such as that XLA must compile it.
+    """
     graph = tf.compat.v1.get_default_graph()
-    attributes = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    attributes = {name: value for name, value in op.node_def.attr.items() if with_marks or not name.startswith("_")}
     for attribute in attributes.values():
         for function in (attribute.func, *attribute.list.func):
             if function.name:
@@ -226,6 +238,18 @@ def drop_gradients(names: Sequence[str]) -> None:
 def xla_control_flow(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Trace loops, branches and their gradients in the form that XLA needs. The plain graph runs it too."""
     return polymorphic_function.OptionalXlaContext(enabled)
+
+
+@needed
+def unoptimized() -> contextlib.AbstractContextManager[Any]:
+    """Have this thread call functions without the graph optimizer, which takes longer than a few small runs do."""
+    eager, scope = context.context(), contextlib.ExitStack()
+    usual, config = eager.function_call_options, eager.config
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.allow_soft_placement = True
+    eager.function_call_options = context.FunctionCallOptions(usual.executor_type, config)
+    scope.callback(setattr, eager, "function_call_options", usual)
+    return scope
 
 
 @needed

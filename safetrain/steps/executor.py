@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 
 from safetrain import costs
+from safetrain._private import graphs
 from safetrain.data.chunks import Chunk
 from safetrain.steps.base import Step
 from safetrain.tracing.devices import on_the_gpu
@@ -73,6 +75,21 @@ class Executor:
             yield trace.pack(outputs), block.steps if self._collect and block.stacked else None
             _, rest = rest.split(block.steps)
             xla = xla and self._planner.wants_xla(trace, chunk.layout)
+
+    @contextlib.contextmanager
+    def getting_ready(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[None]:
+        """While the block runs, have another thread optimize the chunk's program, by calling it for no steps."""
+        is_loop = chunk.stacked and self._fuses(trace) and not xla
+        program, device = self._programs.get(trace, chunk, xla=False) if is_loop else None, graphs.requested_device()
+
+        def call() -> None:
+            if program and not program.has_run:
+                with tf.device(device or None):
+                    program(chunk._replace(stop=chunk.start))
+
+        with ThreadPoolExecutor(1, "safetrain-start") as thread:
+            thread.submit(call)  # an error shows again in the first real call
+            yield
 
     def _run_block(self, trace: Trace, chunk: Chunk, xla: bool) -> tuple[Chunk, list[Any]]:
         """Run the chunk's first steps, all under XLA or all on the graph. Return those steps and their outputs."""

@@ -46,7 +46,7 @@ class Interpreter:
     """
 
     def __init__(
-        self, variables: Mapping[int, tf.Variable], room: Callable[[float], float], functions: dict[tf.Operation, Any]
+        self, variables: Mapping[int, tf.Variable], room: Callable[[float], float], functions: dict[Any, Any]
     ) -> None:
         self._variables, self._room, self._functions = variables, room, functions
         self.written: dict[int, tf.Variable] = {}
@@ -83,11 +83,13 @@ class Interpreter:
             inputs = [self._handle(new, old in written) for old, new in zip(map(id, op.inputs), inputs, strict=True)]
         if not (is_call or graphs.draws_statefully(op)):
             return kernels.run_like(op, inputs)
-        if op not in self._functions:
-            specs = [tf.TensorSpec(each.shape, each.dtype) for each in op.inputs]
-            alone = tf.function(lambda *tensors: graphs.copy_op(op, tensors), autograph=False)
-            self._functions[op] = alone.get_concrete_function(*specs)
-        return graphs.call_flat(self._functions[op], inputs)
+        # Called from a function, as in the step, an XLA cluster is compiled once for both.
+        is_compiled = graphs.is_compiled_call(op)
+        if (key := op.get_attr("f").name if is_compiled else op) not in self._functions:
+            alone = tf.function(lambda *tensors: graphs.copy_op(op, tensors, with_marks=is_compiled), autograph=False)
+            self._functions[key] = alone.get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in op.inputs))
+        with graphs.unoptimized():
+            return graphs.call_flat(self._functions[key], inputs)
 
     def _handle(self, tensor: tf.Tensor, is_written: bool) -> tf.Tensor:
         if is_written and id(tensor) not in self.written:

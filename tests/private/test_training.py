@@ -141,6 +141,13 @@ def test_may_write():
     assert [op.type for op in ops if graphs.may_write(op)] == ["AssignVariableOp"]
 
 
+def test_unoptimized_calls_run_the_ops_as_they_were_written():
+    function = concrete(lambda x: tf.math.log(1 + x), SCALAR)  # the optimizer makes this a log1p
+    with graphs.unoptimized():
+        assert function(tf.constant(1e-10)) == 0
+    assert function(tf.constant(1e-10)) > 0
+
+
 def test_custom_gradient_entries():
     function = concrete(tf.custom_gradient(lambda x: (x, lambda upstream: upstream)), SCALAR)
     (op,) = filter(graphs.custom_gradient_name, function.graph.get_operations())

@@ -91,9 +91,9 @@ def failed_rewrites(
         room: Given the bytes that are wanted, returns those that may still be taken.
     """
     check = _Check(trace, room)
-    last_of_its_kind = {site.kind: site for site in sites}
+    first, last = ({site.kind: site for site in each} for each in (sites[::-1], sites))
     for site in sites:
-        if not site.rewrite.is_elementwise or last_of_its_kind[site.kind] is site:
+        if (last if site.rewrite.is_elementwise else first)[site.kind] is site:
             check.add(site)
     # A batch on which the step itself fails gets its error from Keras's own ops.
     with contextlib.suppress(tf.errors.OpError, MemoryError, KeyError):
