@@ -16,6 +16,7 @@ from safetrain.tracing.options import Jit
 from safetrain.tracing.planner import Planner
 from safetrain.tracing.program_cache import ProgramCache
 from safetrain.tracing.programs import Program, Undone
+from safetrain.tracing.rewrites import xla_clusters
 from safetrain.tracing.trace import Trace
 from safetrain.variables import remember
 
@@ -77,18 +78,19 @@ class Executor:
             xla = xla and self._planner.wants_xla(trace, chunk.layout)
 
     @contextlib.contextmanager
-    def getting_ready(self, trace: Trace, chunk: Chunk, xla: bool) -> Iterator[None]:
-        """While the block runs, have another thread optimize the chunk's program, by calling it for no steps."""
-        is_loop = chunk.stacked and self._fuses(trace) and not xla
+    def getting_ready(self, trace: Trace, chunk: Chunk, spare_bytes: float) -> Iterator[None]:
+        """While the block runs, have another thread compile the trace's clusters, and optimize the chunk's program."""
+        is_loop = chunk.stacked and self._fuses(trace) and self._planner.plan.choice != "xla"
         program, device = self._programs.get(trace, chunk, xla=False) if is_loop else None, graphs.requested_device()
 
-        def call() -> None:
-            if program and not program.has_run:
-                with tf.device(device or None):
-                    program(chunk._replace(stop=chunk.start))
+        def get_ready() -> None:
+            with tf.device(device or None):
+                xla_clusters.compile_ahead(trace.graph, spare_bytes)
+                if program and not program.has_run:
+                    program(chunk._replace(stop=chunk.start))  # no step
 
         with ThreadPoolExecutor(1, "safetrain-start") as thread:
-            thread.submit(call)  # an error shows again in the first real call
+            thread.submit(get_ready)  # an error shows again in the first real call
             yield
 
     def _run_block(self, trace: Trace, chunk: Chunk, xla: bool) -> tuple[Chunk, list[Any]]:

@@ -336,7 +336,8 @@ class Runner:
             return trace
         if self._sizer.is_split(trace, chunk.layout):  # its parts have no rewrites
             return trace
-        with costs.part("tracing"), self._executor.getting_ready(trace, chunk, self._planner.plan.choice == "xla"):
+        spare = min(_CHEAP_TO_COPY, self._sizer.room(0) / 16)
+        with costs.part("tracing"), self._executor.getting_ready(trace, chunk, spare):
             sites = [site for site in trace.sites if site.kind not in checked]
             failed = failed_rewrites(trace, sites, chunk.batch(chunk.start), self._sizer.room)
         self._checked_sites = checked | {site.kind for site in sites if site.rewrite.name not in failed}

@@ -10,10 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from safetrain._private import graphs
+
 # XLA never frees a program.
 _MOST_CLUSTERS = 64
 
 _clusters: dict[Hashable, Any] = {}
+_compiled: set[bytes] = set()
 
 
 def has_room() -> bool:
@@ -31,6 +34,24 @@ def call(function: Callable[..., Any], settings: Hashable, tensors: Sequence[Any
             compiled = tf.function(body, autograph=False, jit_compile=True)
             _clusters[key] = compiled.get_concrete_function(*[tf.TensorSpec(each.shape, each.dtype) for each in given])
     return _clusters[key](*given)
+
+
+def compile_ahead(graph: tf.Graph, most_bytes: float) -> None:
+    """Have XLA compile the clusters that a graph calls, by a call on zeros. It skips those that would take more."""
+    by_name = {each.name: each for each in list(_clusters.values())}
+    names = (op.get_attr("f").name.encode() for op in graph.get_operations() if op.type == "PartitionedCall")
+    for cluster in filter(None, map(by_name.get, dict.fromkeys(names))):
+        tensors = [*cluster.inputs, *cluster.outputs]
+        if cluster.name not in _compiled and sum(x.shape.num_elements() * x.dtype.size for x in tensors) <= most_bytes:
+            _compiled.add(cluster.name)
+            # Only a call from a function shares its program with the step's.
+            zeros = [tf.zeros(each.shape, each.dtype) for each in cluster.inputs]
+            with graphs.unoptimized():
+                tf.function(functools.partial(_call, cluster), autograph=False)(*zeros)
+
+
+def _call(cluster: Any, *tensors: tf.Tensor) -> Any:
+    return cluster(*tensors)
 
 
 def _spread(function: Callable[..., Any], settings: Hashable, is_given: Sequence[bool], *given: tf.Tensor) -> Any:
