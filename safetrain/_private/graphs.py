@@ -160,10 +160,17 @@ def local_copies(variable: tf.Variable) -> Sequence[tf.Variable]:
 @needed
 def written_variables(function: Any) -> list[tf.Variable]:
     """Return the variables that a concrete function may assign to."""
-    graph = function.graph
+    return written_among(function.graph, captured_variables(function))
+
+
+@needed
+def written_among(graph: Any, variables: Sequence[tf.Variable]) -> list[tf.Variable]:
+    """Return those of some variables that a function's graph may assign to."""
+    if not variables:
+        return []
     read_only = {id(graph.inputs[i]) for i in auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)}
     written = {id(outer) for outer, inner in graph.captures if id(inner) not in read_only}
-    return [variable for variable in captured_variables(function) if is_among(variable, written)]
+    return [variable for variable in variables if is_among(variable, written)]
 
 
 @needed

@@ -148,7 +148,7 @@ class Generaliser:
         is_tensorflows = "tensorflow" in packages_of([functions.users_body(options)])  # as a loaded function's body
         if call is None or is_tensorflows or (family := self._family_of(call)) is None:
             return trace()
-        if family.watcher.change(thorough=True):
+        if family.watcher.change():
             self._give_up_on(family)
         made = family.watcher.observe(_roots(options, call), trace)
         family.observed = [*family.observed[1 - _TRACES_TO_OBSERVE :], _Observed(call.numbers, call.shapes, made)]
@@ -174,7 +174,7 @@ class Generaliser:
             if general.served.get(checksum) is not None and (inputs := general.inputs(call)) is not None:
                 return general.trace, inputs
         for general in family.general:
-            if general.watcher and general.watcher.change(thorough=True):
+            if general.watcher and general.watcher.change():
                 general.watcher = None
             if general.watcher and (inputs := general.inputs(call)) is not None:
                 general.served.set(checksum, 0)
@@ -199,7 +199,7 @@ class Generaliser:
             family.varying |= {n for n, (a, b) in enumerate(zip(each.numbers, call.numbers, strict=True)) if a != b}
             family.open_axes |= _differing_axes(each.shapes, call.shapes)
         try:
-            general = None if family.watcher.change(thorough=True) else _general_trace(options, family, call)
+            general = None if family.watcher.change() else _general_trace(options, family, call)
         except Exception:  # the function's own trace will raise it too, if it is the program's fault
             general = None
         if general is None:
@@ -254,7 +254,7 @@ def _general_trace(options: Any, family: _Family, call: Call) -> _GeneralTrace |
             made, recording = trace(open_axes, recording.specs)
         if watch.was_seen or (watch.gave_a_tensor and any(map(effects.asks_for_types, family.watcher.codes))):
             return None
-    if _outline(made) != _outline(example.trace) or family.watcher.change(thorough=True):
+    if _outline(made) != _outline(example.trace) or family.watcher.change():
         return None
     return _GeneralTrace(made, example._replace(trace=None), varying, open_axes, recording, family.watcher)
 

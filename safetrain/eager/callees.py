@@ -61,7 +61,7 @@ class Callee:
         """Return a call's result. `key` stands for its form, and for the global settings that it may read."""
         code = hash(key)
         for entry in self._traces:
-            if entry[0] == code and entry[1] == key and not entry[2].watcher.change(thorough=True):
+            if entry[0] == code and entry[1] == key and not entry[2].watcher.change():
                 return self._run_traced(call, entry)
         if len(self._counts) >= _MOST_COUNTED:
             self._counts.clear()

@@ -2,16 +2,22 @@
 
 import contextlib
 import gc
+import os
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from safetrain import packages
 from safetrain.introspection.authorship import is_users
 from safetrain.introspection.lookups import Reference, reference
 
 Hook = Callable[[types.FrameType, str, Any], None]
+
+_READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_NOTED = ("__getitem__", "numpy")
+_FRAMEWORKS = ("importlib", "safetrain", "tensorflow", *packages.KERAS)
 
 
 @dataclass
@@ -38,6 +44,10 @@ class CallRecorder:
         self._enclosing: list[types.FrameType] = []
         self.copied_names: set[str] = set()
         """The names of the converted functions that ran."""
+        self.environment: set[Any] = set()
+        """The environment variables that the user's code has read, itself or through a library."""
+        self.fetched: dict[int, Any] = {}
+        """The objects whose `numpy` method was called, by their ids."""
 
     def is_copy(self, code: types.CodeType) -> bool:
         """Tell whether code was generated from a function, to run in its place."""
@@ -66,9 +76,12 @@ class CallRecorder:
         return calls
 
     def _note(self, frame: types.FrameType, event: str, _: Any) -> None:
-        if frame.f_code.co_filename in self._library_files or event != "call":
+        code = frame.f_code
+        if code.co_name in _NOTED and event == "call":
+            self._note_read(frame)
+        if code.co_filename in self._library_files or event != "call":
             return
-        code, namespace, original = frame.f_code, frame.f_globals, None
+        namespace, original = frame.f_globals, None
         source: Any = frame if code.co_freevars else None
         if is_copy := self.is_copy(code):
             self.copied_names.add(code.co_name)
@@ -85,6 +98,21 @@ class CallRecorder:
         # Two closures of one function may hold equal values in cells of their own.
         key = id(code), id(namespace), id(source), *map(id, values.values())
         self._calls.setdefault(key, (RecordedCall(code, namespace, {}, is_copy=is_copy), values, source))
+
+    def _note_read(self, frame: types.FrameType) -> None:
+        if frame.f_code.co_name == "numpy" and "self" in (values := frame.f_locals):
+            self.fetched[id(values["self"])] = values["self"]
+        elif frame.f_code is _READS_THE_ENVIRONMENT and self._is_for_the_user(frame):
+            self.environment.add(frame.f_locals["key"])
+
+    def _is_for_the_user(self, frame: Any) -> bool:
+        """Tell whether the user's code has led to a call with no framework between, which has settings of its own."""
+        while frame and not (self.is_copy(frame.f_code) or is_users(frame, self._own_packages)):
+            module = frame.f_globals.get("__name__", "")
+            if module.partition(".")[0] in _FRAMEWORKS and ".autograph." not in module:
+                return False
+            frame = frame.f_back
+        return True
 
 
 def _cells(frame: types.FrameType) -> tuple[list[types.CellType], list[types.CellType]]:

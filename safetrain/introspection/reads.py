@@ -4,6 +4,7 @@ import collections
 import functools
 import inspect
 import itertools
+import math
 import operator
 import sys
 import types
@@ -76,6 +77,9 @@ class ReadFinder:
 
     def meet(self, name: str, value: Any) -> None:
         """Watch what a library reads of an object on the way. It is called once for each."""
+
+    def read_cells(self, name: str, frame: Any) -> None:
+        """Watch a data frame or a series whose cells are read."""
 
     def run(self, roots: Mapping[str, Any], calls: Sequence[RecordedCall], copied_names: Iterable[str] = ()) -> None:
         """Fill `watches`. The `roots` give their names to what is read of them."""
@@ -202,6 +206,10 @@ class ReadFinder:
             if link.kind != "attribute" or link.key not in _ARRAY_FACTS:
                 self._watch_array(name, value, link)
             return name, MISSING
+        if _is_frame(value):
+            if link.kind == "attribute" and link.key in _ARRAY_FACTS:
+                return f"{name}.{link.key}", self.watch(f"{name}.shape", value, _shape, "shape")
+            self.read_cells(name, value)
         if link.kind == "attribute":
             return self._take_attribute(name, value, link.key)
         if link.kind == "item" and (lookup := self._item_lookup(value, link.key)):
@@ -251,6 +259,9 @@ class ReadFinder:
         if callee == "len" and (isinstance(value, np.ndarray) or lookups.builtin_base(value)):
             if not isinstance(value, np.ndarray):
                 self.watch(f"len({name})", value, lookups.length, len)
+            return
+        if callee == "len" and _is_frame(value):
+            self.watch(f"{name}.shape", value, _shape, "shape")
             return
         if callee in ("getattr", "hasattr"):
             texts = (*call.code.co_consts, *(each() for each in call.values.values()))
@@ -314,6 +325,8 @@ class ReadFinder:
             if value.__name__ not in _WRITERS and not self._is_users_function(getattr(value, "__func__", None)):
                 self.let_loose(name, value.__self__)
         else:
+            if _is_frame(value) and (named or 8 * math.prod(value.shape) <= _MOST_UNNAMED_BYTES):
+                self.read_cells(name, value)
             self._loose.setdefault(id(value), (name, value))
             self._visit_items(name, value, named)
 
@@ -375,6 +388,14 @@ class ReadFinder:
     def _add(self, holder: Any, what: Any, watch: Watch | None) -> None:
         if watch and (isinstance(holder, np.ndarray) or not watch.differs()):  # a library may make new items each time
             self.watches.setdefault((id(holder), what, False), watch)
+
+
+def _is_frame(value: Any) -> bool:
+    return any(kind.__name__ in ("DataFrame", "Series") and "equals" in dir(kind) for kind in type(value).__mro__)
+
+
+def _shape(frame: Any, _: Any) -> str:
+    return str(frame.shape)
 
 
 def _is_long(container: Any) -> bool:

@@ -1,8 +1,10 @@
 """Watches all that a step's Python read while it was traced: when any of it changes, the trace is stale."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import os
 import types
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,11 +16,12 @@ import tensorflow as tf
 
 from safetrain._private import autograph, graphs, models
 from safetrain._private.editions import kinds
+from safetrain.errors import TraceError
 from safetrain.introspection import effects, keras_settings, lookups
 from safetrain.introspection.authorship import packages_of
 from safetrain.introspection.calls import CallRecorder
 from safetrain.introspection.reads import ReadFinder
-from safetrain.introspection.watches import AttributesWatch, ItemsWatch, Watch, WatchKey
+from safetrain.introspection.watches import AttributesWatch, CopyWatch, ItemsWatch, Watch, WatchKey
 
 _CONFIGURED = (
     *(kinds.Layer, kinds.Optimizer, kinds.Loss, kinds.Metric),
@@ -58,13 +61,14 @@ class Watcher:
         self._kept: dict[WatchKey, Watch] = {}
         self._latest: dict[WatchKey, Watch] = {}
         self._written: set[WatchKey] = set()
+        self._frozen: list[str] = []
         self._traced: weakref.WeakSet[Any] = weakref.WeakSet()
         self._recorder: CallRecorder | None = None
 
-    def change(self, *, thorough: bool) -> Watch | None:
-        """Return a watch whose value has changed. Unless `thorough`, this is cheap enough for every step."""
+    def change(self) -> Watch | None:
+        """Return a watch whose value has changed."""
         for watch in self._kept.values():
-            if watch.differs_anywhere() if thorough else watch.differs():
+            if watch.differs():
                 return watch
         return None
 
@@ -89,6 +93,7 @@ class Watcher:
         # What the body itself changes, such as a timer, would make each trace stale for the next.
         self._written.update(key for key in steady if earlier[key].differs())
         self._latest = finder.watches
+        self._frozen = [each.name for each in graphs.written_among(trace.graph, finder.fetched)]
         return trace
 
     def observe(self, roots: Mapping[str, Any], make: Callable[[], Traced]) -> Traced:
@@ -102,7 +107,7 @@ class Watcher:
         self.effect = self.effect or effects.first_effect(
             finder.codes, finder.reached.values(), finder.changed, packages_of(roots.values())
         )
-        if changed := self.change(thorough=True):
+        if changed := self.change():
             self.effect = self.effect or f"changes `{changed.name}`"
         self.codes.update(finder.codes)
         self._latest = finder.watches
@@ -110,7 +115,12 @@ class Watcher:
         return trace
 
     def keep(self) -> None:
-        """Start to watch what the last trace read."""
+        """Start to watch what the last trace read. Raises TraceError if it has read what it changes itself."""
+        if self._frozen:
+            raise TraceError(
+                f"The step changes the variable `{self._frozen[0]}`, and also takes its value as a NumPy array, as "
+                "get_value() does. That happens once, when it is traced. Compute with the variable itself."
+            )
         merged = {**self._latest, **{key: watch for key, watch in self._kept.items() if watch.holder() is not None}}
         self._kept = {key: watch for key, watch in merged.items() if key not in self._written}
         self._latest = {}
@@ -124,7 +134,21 @@ class Watcher:
             self._recorder = None
         finder = _TensorFlowReadFinder(own_packages, trace.graph, strict=self._strict)
         finder.run(roots, recorder.finish(), recorder.copied_names)
+        for key in recorder.environment:
+            finder.watch(f"os.environ[{key!r}]", os.environ, _setting, key)
+        for variable in recorder.fetched.values():
+            if isinstance(variable, tf.Variable):
+                finder.read_value(variable)
         return trace, finder
+
+
+def _setting(environment: Mapping[Any, Any], key: Any) -> Any:
+    return environment.get(key) if isinstance(key, str) else None
+
+
+def _bytes_of(variable: tf.Variable) -> bytes:
+    with tf.init_scope():
+        return tf.io.serialize_tensor(variable).numpy()
 
 
 class _AutoGraphRecorder(CallRecorder):
@@ -146,6 +170,8 @@ class _TensorFlowReadFinder(ReadFinder):
         self._layers: set[int] = set()
         self.traced: list[Any] = []
         """The user's `tf.function`s on the way."""
+        self.fetched: list[tf.Variable] = []
+        """The variables whose values Python has taken."""
 
     def is_scratch(self, value: Any) -> bool:
         return tf.is_symbolic_tensor(value)
@@ -183,6 +209,17 @@ class _TensorFlowReadFinder(ReadFinder):
         elif not self._is_users(type(value)):
             for key in keras_settings.of_part(value):
                 self.watch(f"{name}.{key}", value, lookups.attribute, key)
+
+    def read_cells(self, name: str, frame: Any) -> None:
+        if (key := (id(frame), ..., False)) not in self.watches:
+            self.watches[key] = CopyWatch(f"{name}[...]", frame, copy.deepcopy(frame), type(frame).equals)
+
+    def read_value(self, variable: tf.Variable) -> None:
+        """Watch a variable whose value Python has taken."""
+        self.fetched.append(variable)
+        name = self.reached.get(id(variable), (variable.name,))[0]
+        watch = CopyWatch(f"{name}.numpy()", variable, _bytes_of(variable), lambda now, then: _bytes_of(now) == then)
+        self.watches[id(variable), ..., False] = watch
 
     def _meet_layer(self, name: str, layer: keras.Layer) -> None:
         self._layers.add(id(layer))

@@ -1,4 +1,4 @@
-"""Watches: each remembers one value, and can tell quickly whether it is still the same."""
+"""Watches: each remembers one value, and can tell whether it is still the same."""
 
 import abc
 import operator
@@ -27,11 +27,7 @@ class Watch(abc.ABC):
 
     @abc.abstractmethod
     def differs(self) -> bool:
-        """Tell whether the value has changed. This is cheap enough for every step."""
-
-    def differs_anywhere(self) -> bool:
-        """Tell whether the value has changed, taking the time to look at all of a huge array."""
-        return self.differs()
+        """Tell whether the value has changed."""
 
     def describe(self) -> str:
         return f"`{self.name}`, which it reads from outside, keeps changing"
@@ -124,45 +120,36 @@ class ArrayWatch(Watch):
 
 
 class HugeArrayWatch(Watch):
-    """A watch on checksums of the pieces of `array[index]`. A quick look takes a few rows, and one piece in turn."""
+    """A watch on a checksum of `array[index]`, which is too large to copy."""
 
     def __init__(self, name: str, array: np.ndarray, index: tuple[Any, ...]) -> None:
         super().__init__(name, array)
-        self._index, self._shape, self._turn = index, array.shape, 0
-        part = self._part(array)
-        self._piece = max(1, _PIECE_BYTES // part.itemsize)
-        self._sample = self._sample_of(part)
-        self._sums = [self._sum(part, number) for number in range(-(-part.size // self._piece))]
+        self._index, self._shape = index, array.shape
+        self._then = self._checksum(array)
 
     def differs(self) -> bool:
-        self._turn = (self._turn + 1) % len(self._sums)
-        return self._differs_in([self._turn])
+        array = self.holder()
+        return array is not None and (array.shape != self._shape or self._checksum(array) != self._then)
 
-    def differs_anywhere(self) -> bool:
-        return self._differs_in(range(len(self._sums)))
-
-    def _differs_in(self, pieces: Iterable[int]) -> bool:
-        if (array := self.holder()) is None:
-            return False
-        if array.shape != self._shape or self._sample_of(part := self._part(array)) != self._sample:
-            return True
-        for number in pieces:
-            if self._sum(part, number) != self._sums[number]:
-                self._turn = number - 1  # so that the next look agrees with this one
-                return True
-        return False
-
-    def _part(self, array: np.ndarray) -> np.ndarray:
+    def _checksum(self, array: np.ndarray) -> int:
         part = np.asarray(array)[self._index]
-        return part.T if part.flags.f_contiguous else part
-
-    def _sum(self, part: np.ndarray, number: int) -> int:
+        part = part.T if part.flags.f_contiguous else part
         flat: Any = part.reshape(-1) if part.flags.c_contiguous else part.flat
-        return zlib.crc32(flat[number * self._piece : (number + 1) * self._piece].tobytes())
+        piece, total = max(1, _PIECE_BYTES // part.itemsize), 0
+        for start in range(0, part.size, piece):
+            total = zlib.crc32(flat[start : start + piece].tobytes(), total)
+        return total
 
-    @staticmethod
-    def _sample_of(part: np.ndarray) -> bytes:
-        return part.flat[:: part.size // 1021 + 1].tobytes()
+
+class CopyWatch(Watch):
+    """A watch that compares an object, such as a data frame, with a copy of what it held."""
+
+    def __init__(self, name: str, holder: Any, then: Any, equals: Callable[[Any, Any], bool]) -> None:
+        super().__init__(name, holder)
+        self._then, self._equals = then, equals
+
+    def differs(self) -> bool:
+        return (holder := self.holder()) is not None and not self._equals(holder, self._then)
 
 
 def array_watch(name: str, array: np.ndarray, index: tuple[Any, ...]) -> Watch | None:

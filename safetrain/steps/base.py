@@ -38,11 +38,6 @@ class Moment(enum.Enum):
     def is_mid_run(self) -> bool:
         return self in (Moment.EPOCH, Moment.STEP)
 
-    @property
-    def has_time(self) -> bool:
-        """Whether it comes rarely enough for a look at all of a huge array."""
-        return self in (Moment.CALL, Moment.EPOCH)
-
 
 class Step(abc.ABC):
     """The code that runs on one batch, and all that its runner needs to know about it.

@@ -67,7 +67,7 @@ class _OutsideValues:
         self.objects, self.watcher = objects, Watcher()
 
     def describe_change(self, earlier: "_OutsideValues") -> str:
-        watch = earlier.watcher.change(thorough=True)
+        watch = earlier.watcher.change()
         return watch.describe() if watch else "a value that it reads from outside keeps changing"
 
 
@@ -172,10 +172,10 @@ class Dispatcher:
 
     def _outside_values(self, objects: tuple[Any, ...]) -> _OutsideValues:
         """Return the present state for a call with these objects among its arguments: an earlier one, or a new one."""
-        if (latest := self._latest.get(objects)) and not latest.watcher.change(thorough=False):
+        if (latest := self._latest.get(objects)) and not latest.watcher.change():
             return latest
         alike = (each for each in self._known if each.objects == objects)
-        return next((each for each in alike if not each.watcher.change(thorough=True)), _OutsideValues(objects))
+        return next((each for each in alike if not each.watcher.change()), _OutsideValues(objects))
 
     def _declared(self, layout: Layout, leaves: dict[Any, Any]) -> Layout:
         """Open the axes that `signature` leaves open."""

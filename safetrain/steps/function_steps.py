@@ -99,7 +99,7 @@ class FunctionStep(Step):
 
     def version(self, moment: Moment) -> Any:
         self._draws.follow_global_seed()
-        watch = self._watcher.change(thorough=moment.has_time)
+        watch = self._watcher.change()
         if watch or self._has_other_owners():
             self._owners, self._watcher, self._checked = self._find_owners(), Watcher(), False
             self.last_change = watch.describe() if watch else ""

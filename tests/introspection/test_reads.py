@@ -79,10 +79,9 @@ def test_any_one_element_of_an_array_counts(place, dtype, arrange, is_huge):
     array = arrange(np.zeros((60, 70), dtype))
     with mock.patch.multiple(watches, COPIED_BYTES=100 if is_huge else 1 << 20, _PIECE_BYTES=500):
         found = watches_of(lambda: np.copy(array))
-    assert not any(watch.differs_anywhere() for watch in found)
+    assert not changed(found)
     array[place] = 1
-    assert any(changed(found) for _ in range(array.nbytes // 400))  # quick looks get round to it
-    assert any(watch.differs_anywhere() for watch in found)
+    assert changed(found)
 
 
 def test_nan_is_no_change():

@@ -8,11 +8,12 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
 import safetrain
-from safetrain import RetraceError, SafeTrainer
+from safetrain import RetraceError, SafeTrainer, TraceError
 from safetrain._private import graphs
 from safetrain.introspection.watcher import Watcher
 from tests.introspection import programs
@@ -43,9 +44,9 @@ def test_the_analysis_sees_through_autographs_copies_of_the_code(tmp_path, read,
 
     reads.trace({"step": read}, [], run)
     reads.keep()
-    assert reads.change(thorough=True) is None
+    assert reads.change() is None
     change()
-    assert bool(reads.change(thorough=False)) == matters
+    assert bool(reads.change()) == matters
 
 
 @pytest.mark.parametrize(("read", "change"), [*programs.SEEN[::20], ("data.__dict__['beta']", "data.beta = 2.0")])
@@ -85,13 +86,73 @@ def test_a_trainer_sees_a_change_between_calls_between_epochs_and_between_steps(
         trainer.fit(X, batch_size=1, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=double)])
 
 
-def test_a_trainer_looks_at_all_of_a_huge_array(monkeypatch):
+def test_one_element_of_a_huge_array_is_seen_by_the_next_call(monkeypatch):
     monkeypatch.setattr("safetrain.introspection.watches.COPIED_BYTES", 1000)
     table = np.zeros(1_000_000, "float32")
-    trainer = SafeTrainer(train_step=lambda x: tf.reduce_sum(table))
-    trainer.fit(X, **QUIET)
+    step = safetrain.step(lambda: tf.reduce_sum(table))
+    assert step() == 0
     table[777_777] = 3
-    assert trainer.fit(X, **QUIET).history["loss"] == [3]
+    assert step() == 3
+
+
+def assert_follows(read, change, unrelated):
+    step, before = safetrain.step(lambda: tf.constant(float(read()))), read()
+    assert step() == before
+    unrelated()
+    assert (step(), step.trace_count) == (before, 1)
+    change()
+    assert step() == read() != before
+
+
+@pytest.mark.parametrize("read", [lambda: float(os.getenv("RATE", "1")), lambda: len(os.path.expandvars("$RATE"))])
+def test_an_environment_variable_that_a_library_reads_is_seen(read):
+    assert_follows(read, lambda: os.environ.update(RATE="2"), lambda: os.environ.update(OTHER="2"))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda frame: frame.loc[1, "rate"],
+        lambda frame: frame["rate"].sum(),
+        lambda frame: frame.rate[1],
+        lambda frame: np.asarray(frame).max(),
+    ],
+)
+def test_a_cell_of_a_data_frame_is_seen(read):
+    frame = pd.DataFrame({"rate": [1.0, 2.0], "count": [1, 1]})
+
+    def change():
+        frame.loc[1, "rate"] = 5.0
+
+    assert_follows(lambda: read(frame), change, lambda: frame["rate"].mean())
+
+
+def test_the_size_of_a_data_frame_is_watched_without_its_cells():
+    frame = pd.DataFrame({"rate": [1.0, 2.0]})
+
+    def set_row(row):
+        frame.loc[row] = 5.0
+
+    assert_follows(lambda: len(frame) + frame.shape[0], lambda: set_row(2), lambda: set_row(1))
+
+
+def value_of(variable):
+    with tf.init_scope():
+        return variable.numpy()
+
+
+@pytest.mark.parametrize("kind", [tf.Variable, keras.Variable])
+def test_a_variable_that_python_has_fetched_is_seen(kind):
+    rate, other = kind(1.0), kind(1.0)
+    assert_follows(lambda: value_of(rate), lambda: rate.assign(2.0), lambda: other.assign(2.0))
+
+
+def test_a_step_that_changes_what_it_fetches_is_refused():
+    """It rests on graphs.written_among."""
+    count = tf.Variable(0.0, name="count")
+    with pytest.raises(TraceError, match="changes the variable `count"):
+        SafeTrainer(train_step=lambda x: count.assign_add(1.0) * value_of(count)).fit(X, **QUIET)
+    assert count == 0
 
 
 def test_a_tf_function_that_only_the_run_reveals_serves_no_stale_trace():

@@ -56,4 +56,4 @@ def _suits_float32(beta: Any) -> bool:
     return isinstance(beta, float) and 0 < beta < 1 and abs((1 - float(np.float32(beta))) / (1 - beta) - 1) < 2e-5
 
 
-REWRITE = Rewrite("Adam", lambda: [(keras.optimizers.Adam, "update_step")], _apply, is_elementwise=True)
+REWRITE = Rewrite("Adam", lambda: [(keras.optimizers.Adam, "update_step")], _apply, is_checked_last=True)

@@ -1,25 +1,23 @@
 """Checks the rewrites of a trace against Keras's own ops, on a real batch.
 
-The trace runs, op by op, as far as each site. There both forms of the call run on the very tensors that the step would
-give it, and must agree in their outputs, in their gradients and in what they write to variables.
+The trace runs, op by op, as far as one site of each kind. There both forms of the call run on the very tensors that the
+step would give it, and must agree in their outputs, in their gradients and in what they write to variables.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.copying import ancestors, arguments_of, in_order
+from safetrain.tracing.copying import ancestors, arguments_of, in_order, reads_only_a_shape
 from safetrain.tracing.interpreter import Interpreter, Stop, is_repeatable
 from safetrain.tracing.rewrites.context import RewriteContext
 from safetrain.tracing.rewrites.sites import Site
 from safetrain.tracing.trace import Trace, components, custom_gradients
-from safetrain.variables import raw
 
 # Keras's own sums over a large batch are off by several ten-thousandths.
 _TOLERANCE = 1e-3
@@ -38,7 +36,7 @@ class _Results(NamedTuple):
 class _Form:
     """One form of a site's call, with its gradients, as a graph of its own that captures the trace's tensors."""
 
-    def __init__(self, site: Site, call: Callable[[tf.Graph], Any]) -> None:
+    def __init__(self, site: Site, call: Callable[[tf.Graph], Any], differentiable: Set[int]) -> None:
         self.graph = graph = graphs.new_function_graph()
         tape = tf.GradientTape(watch_accessed_variables=False) if site.is_taped else contextlib.nullcontext()
         try:
@@ -46,7 +44,7 @@ class _Form:
                 with tape:
                     result = call(graph)
                 self.outputs = [each for each in tf.nest.flatten(result) if tf.is_symbolic_tensor(each)]
-                self.gradients = _gradients(graph, self.outputs) if site.is_taped else {}
+                self.gradients = _gradients(graph, self.outputs, differentiable) if site.is_taped else {}
         finally:
             graphs.drop_gradients(list(custom_gradients(graph)))
         wanted = [*self.outputs, *self.gradients.values()]
@@ -62,43 +60,24 @@ class _Form:
         return _Results(dict(enumerate(outputs)), dict(zip(self.gradients, gradients, strict=True)), written)
 
 
-class _Pair:
-    """Both forms of a site's call. They serve any site of the same kind and shapes, if they read only its `_parts`."""
-
-    def __init__(self, site: Site, compiles: bool) -> None:
-        def rewritten(graph: tf.Graph) -> Any:
-            context = RewriteContext(graph, (), compiles=compiles)
-            context.needs_graph = True
-            return site.rewrite.apply(context, site.original, *site.args, **site.kwargs)
-
-        self.forms = _Form(site, rewritten), _Form(site, lambda _: site.original(*site.args, **site.kwargs))
-        self._places = {id(part): place for place, part in enumerate(_parts(site))}
-        self._captured = {id(outer): outer for form in self.forms for outer, _ in form.graph.captures}
-        self.serves_others = self._captured.keys() <= self._places.keys()
-
-    def captures(self, site: Site) -> dict[int, Any]:
-        """Return what stands at a site for each tensor that the forms have captured, under that one's id."""
-        parts = _parts(site)
-        return {key: parts[self._places[key]] if key in self._places else each for key, each in self._captured.items()}
-
-
 def failed_rewrites(
     trace: Trace, sites: Sequence[Site], batch: Sequence[Any], room: Callable[[float], float]
 ) -> set[str]:
-    """Return the rewrites that don't agree with Keras at all of these sites, or that can't be shown to.
+    """Return the rewrites that don't agree with Keras at each kind among these sites, or that can't be shown to.
 
     Args:
         room: Given the bytes that are wanted, returns those that may still be taken.
     """
     check = _Check(trace, room)
     first, last = ({site.kind: site for site in each} for each in (sites[::-1], sites))
-    for site in sites:
-        if (last if site.rewrite.is_elementwise else first)[site.kind] is site:
+    chosen = [site for site in sites if (last if site.rewrite.is_checked_last else first)[site.kind] is site]
+    # What can't be run is unproven. A batch on which the step itself fails then gets its error from Keras's own ops.
+    for site in chosen:
+        with contextlib.suppress(Exception):
             check.add(site)
-    # A batch on which the step itself fails gets its error from Keras's own ops.
-    with contextlib.suppress(tf.errors.OpError, MemoryError, KeyError):
+    with contextlib.suppress(Exception):
         check.run(batch)
-    return check.failed | {site.rewrite.name for site in check.pending}
+    return {site.rewrite.name for site in chosen if site not in check.agreed}
 
 
 class _Check:
@@ -107,35 +86,32 @@ class _Check:
     def __init__(self, trace: Trace, room: Callable[[float], float]) -> None:
         self._trace, self._variables = trace, {id(each.handle): each for each in trace.variables}
         self._new_interpreter = functools.partial(Interpreter, self._variables, room, {})
-        self._pairs: dict[Hashable, _Pair] = {}
+        self._differentiable = _differentiable(trace)
         self._stops: list[Stop] = []
         self._repeatable: set[tf.Operation] = set()
-        self.pending: set[Site] = set()
-        self.failed: set[str] = set()
+        self.agreed: set[Site] = set()
 
     def add(self, site: Site) -> None:
-        parts = _parts(site)
-        ids = list(map(id, parts))
-        key = site.kind, *(str(each.shape) for each in parts), *map(ids.index, ids), *_shapes_of_weights(site)
-        pair = self._pairs.get(key) or _Pair(site, self._trace.compiles_rewrites)
-        if pair.serves_others:
-            self._pairs[key] = pair
-        captures = pair.captures(site)
-        inputs = {key: each for key, each in captures.items() if tf.is_symbolic_tensor(each)}
-        needed = ancestors((each.op for each in inputs.values()), lambda _, x: x.op not in self._repeatable)
-        if not all(map(is_repeatable, [*needed, *(op for form in pair.forms for op in form.ops)])):
-            self.failed.add(site.rewrite.name)
-            return
+        """Have the run stop at a site, unless that would repeat something that has an effect."""
+
+        def rewritten(graph: tf.Graph) -> Any:
+            context = RewriteContext(graph, (), compiles=self._trace.compiles_rewrites)
+            context.needs_graph = True
+            return site.rewrite.apply(context, site.original, *site.args, **site.kwargs)
 
         def compare(values: list[tf.Tensor]) -> None:
-            given = captures | dict(zip(inputs, values, strict=True))
-            if site.rewrite.name not in self.failed and not self._agree(pair, given):
-                self.failed.add(site.rewrite.name)
-            self.pending.remove(site)
+            with contextlib.suppress(tf.errors.OpError, MemoryError):
+                if self._agree(forms, captures | dict(zip(inputs, values, strict=True))):
+                    self.agreed.add(site)
 
-        self._repeatable |= needed
-        self.pending.add(site)
-        self._stops.append(Stop(list(inputs.values()), compare))
+        calls = rewritten, lambda _: site.original(*site.args, **site.kwargs)
+        forms = [_Form(site, each, self._differentiable) for each in calls]
+        captures = {id(outer): outer for form in forms for outer, _ in form.graph.captures}
+        inputs = {key: each for key, each in captures.items() if tf.is_symbolic_tensor(each)}
+        needed = ancestors((each.op for each in inputs.values()), lambda _, x: x.op not in self._repeatable)
+        if all(map(is_repeatable, [*needed, *(op for form in forms for op in form.ops)])):
+            self._repeatable |= needed
+            self._stops.append(Stop(list(inputs.values()), compare))
 
     def run(self, batch: Sequence[Any]) -> None:
         function = self._trace.function
@@ -152,40 +128,35 @@ class _Check:
         finally:
             self._stops.clear()  # they refer back to this
 
-    def _agree(self, pair: _Pair, given: dict[int, tf.Tensor]) -> bool:
-        try:
-            ours, theirs = (form.run(self._new_interpreter(), given) for form in pair.forms)
-        except (tf.errors.OpError, MemoryError):
-            return False
+    def _agree(self, forms: Sequence[_Form], given: dict[int, tf.Tensor]) -> bool:
+        ours, theirs = (form.run(self._new_interpreter(), given) for form in forms)
         before = {key: self._variables[id(given[key])] for key in theirs.variables}
+        # Statistics are judged together, as a mean's rounding goes by the spread. Weights are judged apart from them.
+        groups = ([key for key, each in before.items() if each.trainable is flag] for flag in (True, False))
         return (
             _are_close(ours.outputs, theirs.outputs)
             and _are_close(ours.gradients, theirs.gradients)
-            and _are_close(ours.variables, theirs.variables, before)
+            and ours.variables.keys() == theirs.variables.keys()
+            and all(_are_close(ours.variables, {key: theirs.variables[key] for key in keys}, before) for keys in groups)
         )
 
 
-def _parts(site: Site) -> list[Any]:
-    """Return a site's tensors, and the handles of its layer's variables."""
-    return [
-        *filter(tf.is_symbolic_tensor, tf.nest.flatten((site.args, site.kwargs))),
-        *(each.handle for each in _weights(site)),
-    ]
+def _differentiable(trace: Trace) -> set[int]:
+    """Return the ids of the weights' handles, and of the floats that a gradient may pass. A dropout mask is none."""
+    graph = trace.function.graph
+    reached = {id(each) for each in graph.inputs if each.dtype.is_floating or each.dtype == tf.resource}
+    found = {id(each) for each in graph.inputs if each.dtype.is_floating}
+    for op in graph.get_operations():
+        if not reads_only_a_shape(op) and not reached.isdisjoint(map(id, op.inputs)):
+            reached.update(id(each) for each in op.outputs if each.dtype.is_floating or each.dtype == tf.variant)
+            found.update(id(each) for each in op.outputs if each.dtype.is_floating)
+    return found | {id(each.handle) for each in trace.variables if each.trainable}
 
 
-def _weights(site: Site) -> list[tf.Variable]:
-    return [raw(each) for layer in site.args[:1] if isinstance(layer, keras.Layer) for each in layer.variables]
-
-
-def _shapes_of_weights(site: Site) -> list[str]:
-    return [str(each.shape) for each in _weights(site)]
-
-
-def _gradients(graph: Any, outputs: Sequence[tf.Tensor]) -> dict[int, tf.Tensor]:
-    """Return the gradients of some arbitrary weighted sum of the outputs, for all that the graph has captured."""
+def _gradients(graph: Any, outputs: Sequence[tf.Tensor], differentiable: Set[int]) -> dict[int, tf.Tensor]:
+    """Return the gradients of an arbitrary weighted sum of the outputs, for the captures that are `differentiable`."""
     floats = [each for each in outputs if each.dtype.is_floating]
-    trained = {id(each.handle) for each in graph.variables if each.trainable}
-    sources = {id(outer): inner for outer, inner in graph.captures if inner.dtype.is_floating or id(outer) in trained}
+    sources = {id(outer): inner for outer, inner in graph.captures if id(outer) in differentiable}
     if not (floats and sources):
         return {}
     weights = [
@@ -197,13 +168,13 @@ def _gradients(graph: Any, outputs: Sequence[tf.Tensor]) -> dict[int, tf.Tensor]
 
 def _are_close(ours: dict[int, Any], theirs: dict[int, Any], before: dict[int, Any] | None = None) -> bool:
     """Tell whether some tensors agree, each relative to its largest value; variables, to the largest change."""
-    if not theirs.keys() <= ours.keys() or (before is not None and ours.keys() != theirs.keys()):
+    if not theirs.keys() <= ours.keys():
         return False
     gaps = [_gap(ours[key], each) for key, each in theirs.items()]
     sizes = [_gap(each, None) for each in theirs.values()]
     floor = _EPSILON * max(sizes, default=0) + _DENORMAL  # what should be zero is all rounding
     if before:
-        sizes = [max(_gap(each, before[key]) for key, each in theirs.items())] * len(gaps)
+        sizes = [max((_gap(each, before[key]) for key, each in theirs.items()), default=0)] * len(gaps)
     return all(gap <= _TOLERANCE * size + floor for gap, size in zip(gaps, sizes, strict=True))
 
 

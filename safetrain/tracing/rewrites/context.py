@@ -29,8 +29,8 @@ class Rewrite:
     """Takes the context, Keras's function and its arguments. Returns the result, or NotImplemented to decline."""
     suits_xla: bool = False
     """Whether its ops may be part of a step that is compiled whole. The others keep their step on the graph."""
-    is_elementwise: bool = False
-    """Whether it treats all elements of all its sites alike, so that checking one site of each kind will do."""
+    is_checked_last: bool = False
+    """Whether the last site of a kind is checked, and not the first. The last weight's gradient comes soonest."""
     scope_of: Callable[..., Callable[[], Any]] = lambda *_: contextlib.nullcontext
     """Takes the first argument of a call. Returns a scope that puts back what it holds only during that call."""
 
@@ -52,7 +52,9 @@ class RewriteContext:
 
     def is_being_traced(self) -> bool:
         """Tell whether ops are now being added to this trace itself. Inside a loop or a branch, none can be checked."""
-        return tf.compat.v1.get_default_graph() is self._graph and graphs.is_building(self._graph)
+        return tf.compat.v1.get_default_graph() is self._graph and not (
+            tf.executing_eagerly() or graphs.is_vectorised()
+        )
 
     def stays_on_graph(self) -> bool:
         """Tell whether what is traced so far rules out compiling the whole step."""

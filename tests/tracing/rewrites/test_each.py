@@ -271,7 +271,7 @@ def test_adam(seed):
 
     tokens = rng.integers(4, size=(4, 5), dtype="int32")
     trace = compare(body, [tokens], [*model.weights, *optimizer.variables], calls=4)
-    assert trace.rewrites == {"Adam"}
+    assert trace.rewrites == (set() if optimizer.gradient_accumulation_steps else {"Adam"})  # it steps in a branch
     assert {id(each.value) for each in optimizer.variables if each.ndim} <= set(map(id, trace.written_variables))
 
 
@@ -295,11 +295,11 @@ def test_a_nan_or_an_infinity_spoils_the_same_outputs(name):
     assert compare(lambda x: layer(x, training=True), [x], layer.variables).rewrites == {name}
 
 
-@pytest.mark.parametrize("label", [-1, 3])
-def test_a_label_out_of_range_raises_tensorflows_own_error(label):
+@pytest.mark.parametrize(("label", "batch"), [(-1, 1), (3, 1), (3, 0)])
+def test_a_label_out_of_range_raises_tensorflows_own_error(label, batch):
     model = keras.Sequential([keras.Input((2,)), layers.Dense(3)])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     trainer = SafeTrainer(model)
     with pytest.raises(tf.errors.InvalidArgumentError, match="outside the valid range"):
-        trainer.fit(np.ones((2, 2)), np.array([0, label]), verbose=0)
-    assert trainer.plan.rewrites == ("cross-entropy",)
+        trainer.fit(np.ones((4, 2)), np.roll([0, label, 0, 0], 2 * batch), 2, shuffle=False, verbose=0)
+    assert trainer.plan.rewrites == ("cross-entropy",) * batch  # the check needs a sound first batch

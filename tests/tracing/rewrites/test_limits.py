@@ -125,11 +125,11 @@ def test_a_penalty_costs_only_the_rewrite_that_it_goes_through():
     assert trace.rewrites == {"BatchNormalization"}
 
 
-def test_a_whole_step_inside_a_loop_is_rewritten():
+def test_a_step_inside_a_loop_is_keras_own_as_it_could_not_be_checked():
     layer = built(layers.GRU(2))
     body = with_gradients(layer, layer.weights)
     trace = compare(lambda x: tf.map_fn(lambda each: body(each)[-1], tf.stack([x, x * x])), [X])
-    assert trace.rewrites == {"recurrent layers"}
+    assert not trace.rewrites
 
 
 def test_a_gradient_without_a_tape_is_keras_own():

@@ -48,7 +48,7 @@ def attention(keys):
 
 # Each rewrite's threshold, and a function from a size in the threshold's unit to a step's body and its input's shape.
 THRESHOLDS = {
-    "BatchNormalization": (262_144, lambda size: training(layers.BatchNormalization(), size, 1)),
+    "BatchNormalization": (262_144, lambda size: training(layers.BatchNormalization(), size // 2, 2)),
     "convolutions": (8_388_608, lambda size: training(layers.Conv2D(1, 1), 1, size, 1, 1)),
     "depthwise convolutions": (32, lambda size: training(layers.DepthwiseConv2D(5), 1, 5, 5, size)),
     "recurrent layers": (131_072, lambda size: training(layers.SimpleRNN(1), 1, size, 1)),

@@ -80,6 +80,7 @@ APART = {
     "a gather by a mask": lambda: lambda h, y: tf.gather_nd(h, tf.where(y > 0)),
     "labels scaled by the batch's": lambda: lambda h, y: h[..., 0] - y / tf.math.reduce_std(y),
 }
+QUICK = ("rows behind time", "slices", "a branch", "a selection")
 LINKED = {
     "the hardest rows": lambda h, y: tf.sort(h[:, 0, 0])[:8],
     "more hardest rows than there are": lambda h, y: tf.sort(h[:, 0, 0])[:256],
@@ -129,7 +130,9 @@ def splitter_of(make_trace):
 
 
 @pytest.mark.filterwarnings("ignore:Converting sparse IndexedSlices")
-@pytest.mark.parametrize("name", APART)
+@pytest.mark.parametrize(
+    "name", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in APART]
+)
 def test_what_keeps_rows_apart_is_proven_and_gives_the_whole_batchs_result(name):
     (middle := APART[name]())(X, Y)
     splitter = splitter_of(make_trace := step_of(middle))
