@@ -278,7 +278,7 @@ def test_a_split_batch_trains_as_the_whole_does():
     (trainer := SafeTrainer(ours, micro_batch_size=7)).fit(X, Y, 24, epochs=2, shuffle=False, verbose=0)
     theirs.fit(X, Y, 24, epochs=2, shuffle=False, verbose=0)
     assert_close((ours.get_weights(), ours.history.history), (theirs.get_weights(), theirs.history.history))
-    assert trainer.plan.split.rows == 7
+    assert (trainer.plan.split.rows, trainer.plan.split.dependence) == (7, None)
 
 
 def test_a_split_batch_draws_new_dropout_for_each_part():
