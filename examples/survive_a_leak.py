@@ -24,6 +24,12 @@ class Leak(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         self.kept.append(np.ones(self.step_bytes, "uint8"))
 
+    def get_state(self):
+        """Save nothing. A checkpoint would otherwise try to hold `kept`, as it does all that a callback changes."""
+
+    def set_state(self, state):
+        pass
+
 
 def train(directory, callbacks=(), **options):
     keras.utils.set_random_seed(0)

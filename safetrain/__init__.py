@@ -10,6 +10,7 @@ from safetrain.errors import CheckpointError, MemoryLimitError, RetraceError, Sa
 from safetrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from safetrain.checkpoint import Checkpoint
     from safetrain.data.pipeline import safe_dataset
     from safetrain.data.shards import shards
     from safetrain.data.sparse import safe_sparse_map
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from safetrain.patching.switch import patch
     from safetrain.runs.cleanup import cleanup, run_scope
     from safetrain.runs.isolated import isolated
-    from safetrain.state.checkpoints import Checkpoint
     from safetrain.state.loading import load_weights
     from safetrain.state.state_buffer import StateBuffer
     from safetrain.steps.decorator import step
@@ -56,7 +56,7 @@ _HOMES = {
     "shards": "safetrain.data.shards",
     "step": "safetrain.steps.decorator",
     "StateBuffer": "safetrain.state.state_buffer",
-    "Checkpoint": "safetrain.state.checkpoints",
+    "Checkpoint": "safetrain.checkpoint",
     "load_weights": "safetrain.state.loading",
     "MemoryGuard": "safetrain.memory",
     "memory_usage": "safetrain.memory",
@@ -67,7 +67,7 @@ _HOMES = {
     "diagnose": "safetrain.doctor.diagnose",
     "Diagnosis": "safetrain.doctor.diagnose",
 }
-_NEED_TENSORFLOW = ("safetrain.trainer", "safetrain.data", "safetrain.steps", "safetrain.state")
+_NEED_TENSORFLOW = ("safetrain.trainer", "safetrain.data", "safetrain.steps", "safetrain.checkpoint", "safetrain.state")
 _SUBMODULES = ("callbacks", "testing")
 
 

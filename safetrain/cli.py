@@ -36,7 +36,8 @@ def _add_run(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         help="run a script under a memory limit; with --patch also faster, and resumable",
         description="Run an unmodified Python script, and kill it and its children before they exhaust the memory.",
         usage="%(prog)s [--memory-limit SIZE] [--restarts N] [--patch] [--checkpoint-dir DIR] "
-        "[--checkpoint-every WHEN] [--report FILE.html] (script.py | -m module) [args]",
+        "[--checkpoint-every WHEN] [--resume {auto,anyway,afresh}] [--set NAME=VALUE] "
+        "[--report FILE.html] (script.py | -m module) [args]",
     )
     command_line.add_memory_limit(parser, _memory_limit)
     parser.add_argument(

@@ -34,11 +34,10 @@ from safetrain.memory import MemoryGuard, Size
 from safetrain.memory.guard import watching
 from safetrain.messages import warn
 from safetrain.report import Report
-from safetrain.resume.schedule import Schedule
-from safetrain.resume.series import CheckpointOptions, Series
+from safetrain.resume.ledger import Ledger, Turn
+from safetrain.resume.series import checkpoint_options
 from safetrain.state.checkpoints import check_objects
 from safetrain.state.snapshots import Snapshot, Snapshots
-from safetrain.state.store import writable_directory
 from safetrain.steps.runner import Runner
 from safetrain.steps.runners import Runners
 from safetrain.tracing.options import Options
@@ -83,7 +82,8 @@ class SafeTrainer:
             to exhaust the machine; or None.
         checkpoint_dir: Where to save the run, and where to resume it from.
         checkpoint_every: "epoch", a number of steps, or a time such as "10min".
-        resume: If False, start afresh and replace this run's checkpoints.
+        resume: "anyway" goes on from the checkpoint although the run has changed. False starts afresh: it replaces this
+            run's checkpoints, and moves another run's aside.
         seed: Seeds the shuffle and a PyDataset's worker processes. Unset, `keras.utils.set_random_seed` fixes it.
         micro_batch_size: The most rows of a batch that run at once; the optimizer still steps once a batch. "auto"
             splits only a batch that doesn't fit, and only where that changes no result. None never splits.
@@ -103,7 +103,7 @@ class SafeTrainer:
         memory_limit: Size | None = "auto",
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | str = "epoch",
-        resume: bool = True,
+        resume: bool | Literal["anyway"] = True,
         seed: int | None = None,
         micro_batch_size: int | Literal["auto"] | None = "auto",
         rewrite: bool = True,
@@ -128,18 +128,15 @@ class SafeTrainer:
         self._runners = Runners(model, train_step, eval_step, track, options, self._guard)
         self._report: Report | None = None
         self._seed = None if seed is None else arguments.shuffle_seed(seed)
-        schedule = Schedule.parse(checkpoint_every)
-        directory = None if checkpoint_dir is None else writable_directory("checkpoint_dir", checkpoint_dir)
-        self._checkpoints = CheckpointOptions(directory, schedule, bool(resume))
-        if directory:
+        self._ledger = Ledger(saving := checkpoint_options(checkpoint_dir, checkpoint_every, resume))
+        if saving.directory:
             check_objects(self._runners.track)
-        elif not schedule.due_after_epoch:
+        elif not saving.schedule.due_after_epoch:
             message = f"checkpoint_every={checkpoint_every!r} saves nothing without a `checkpoint_dir`. Pass one."
             warn(message)
         self._snapshots = Snapshots()
         self._padder = Padder(lengths) if lengths else None
-        self._fits_done, self._keras_2_arguments = 0, Keras2Arguments()
-        self._last_ending: str | None = None
+        self._keras_2_arguments = Keras2Arguments()
         metal.check_once()
 
     @property
@@ -350,7 +347,7 @@ class SafeTrainer:
             to, methods["predict"] = Destination(out), functools.partial(self._call_ours, _predict_to_disk)
             return to.write_whole(own_methods.call(self.model, name, methods, *args, **kwargs)[0])
         result, reached = own_methods.call(self.model, name, methods, *args, **kwargs)
-        if name == "fit" and "fit" not in reached and (self._checkpoints.directory or not reached):
+        if name == "fit" and "fit" not in reached and (self._ledger.options.directory or not reached):
             warn(
                 f"{type(self.model).__name__}.fit never called Keras's `fit` on this model, so it ran without "
                 "checkpoints or a memory limit. Have it call super().fit(), or pass the model that it trains."
@@ -358,17 +355,12 @@ class SafeTrainer:
         return result
 
     def _fit(self, given: FitArguments) -> keras.callbacks.History:
-        with (
-            self._series(given) as series,
-            open_fit(given, self._runners, series, self._guard, self._note_traced) as fit,
-        ):
+        with self._turn(given) as turn, open_fit(given, self._runners, turn, self._guard, self._note_traced) as fit:
             fit.train()
-            self._fits_done += 1  # a fit that failed or was interrupted is resumed by the next call
-            self._last_ending = fit.checkpointer.ending
         return getattr(fit.run.model, "history", None)
 
-    def _series(self, given: FitArguments) -> contextlib.AbstractContextManager[Series]:
-        return Series.open(self._checkpoints, self._fits_done + 1, self._last_ending, given.runner.workers)
+    def _turn(self, given: FitArguments) -> contextlib.AbstractContextManager[Turn]:
+        return self._ledger.turn(given.runner.workers)
 
     def _predict(
         self,

@@ -56,6 +56,11 @@ def distinct(variables: Iterable[Any], seen: set[int]) -> list[Any]:
     return fresh
 
 
+def handles_of(variable: Any) -> list[int]:
+    """Return the ids by which a graph's captures show that it uses a variable."""
+    return [id(copy.handle) for copy in graphs.local_copies(raw(variable))]
+
+
 def name_of(variable: Any) -> str:
     return getattr(variable, "path", variable.name)
 

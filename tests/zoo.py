@@ -1,6 +1,8 @@
 """Small models and data that many tests share."""
 
+import functools
 import inspect
+from unittest import mock
 
 import keras
 import numpy as np
@@ -55,6 +57,11 @@ class Recorder(keras.Model):
         seen = self.rows.numpy()[: int(self.count)].astype(int).tolist()
         self.count.assign(0)
         return seen
+
+
+def unseen(function, *first):
+    """Return a hook that no checkpoint sees into, so that what a test notes with it is never restored."""
+    return mock.Mock(side_effect=functools.partial(function, *first))
 
 
 def heap_mib():

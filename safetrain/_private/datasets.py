@@ -17,6 +17,7 @@ context = Module("tensorflow.python.eager.context")
 execute = Module("tensorflow.python.eager.execute")
 
 _IGNORE = 1  # ExternalStatePolicy
+_NO_SETTINGS = ("_tensors", "_filenames", "_seed", "_num_parallel", "_buffer", "_prefetch", "_path", "_pattern")
 _DEFINING = ("_tensors", "_start", "_stop", "_step", "_count", "_batch_size", "_index", "_num_shards")
 
 
@@ -46,6 +47,26 @@ def defining_tensors(stage: tf.data.Dataset) -> list[tf.Tensor]:
     """Return the data, file names and counts that decide what a stage yields. Seeds and tuning are left out."""
     values = tf.nest.flatten([vars(stage).get(name) for name in _DEFINING])
     return [value for value in values if isinstance(value, tf.Tensor) and value.dtype not in (tf.variant, tf.resource)]
+
+
+def given_tensors(stage: tf.data.Dataset) -> list[tf.Tensor]:
+    """Return the data that a stage was made from, as by `from_tensor_slices`."""
+    return [each for each in vars(stage).get("_tensors", ()) if each.dtype not in (tf.variant, tf.resource)]
+
+
+def settings(stage: tf.data.Dataset) -> dict[str, Any]:
+    """Return the tensors among a stage's attributes that aren't its data, its seeds or its tuning."""
+    found = {
+        name: tf.nest.flatten(each)
+        for name, each in sorted(vars(stage).items())
+        if isinstance(each, (tf.Tensor, list, tuple))
+    }
+    kept = {name: each for name, each in found.items() if not name.startswith(_NO_SETTINGS)}
+    return {
+        name: each
+        for name, each in kept.items()
+        if each and all(isinstance(one, tf.Tensor) and one.dtype not in (tf.variant, tf.resource) for one in each)
+    }
 
 
 def sources_of(stage: tf.data.Dataset) -> list[tf.Tensor]:

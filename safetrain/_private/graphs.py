@@ -1,6 +1,7 @@
 """TensorFlow's private names for reading, copying and calling traced graphs."""
 
 import contextlib
+import functools
 import inspect
 import re
 import types
@@ -21,9 +22,11 @@ distribute_utils = Module("tensorflow.python.distribute.distribute_utils")
 ops = Module("tensorflow.python.framework.ops")
 polymorphic_function = Module("tensorflow.python.eager.polymorphic_function.polymorphic_function")
 record = Module("tensorflow.python.eager.record")
+script_ops = Module("tensorflow.python.ops.script_ops")
 summary_ops_v2 = Module("tensorflow.python.ops.summary_ops_v2")
 tf_method_target = Module("tensorflow.python.eager.polymorphic_function.tf_method_target")
 
+_MOST_WRAPPERS = 6
 _NEEDS_A_VALUE = re.compile(r"SymbolicTensor|[sS]ymbolic|eager execution|Graph execution")
 _kinds_that_call: dict[str, bool] = {}
 
@@ -382,3 +385,23 @@ def captured(tensor: tf.Tensor) -> tf.Tensor:
     """Return an eager tensor, or one of an outer graph, as one of the function that is being traced."""
     graph = tf.compat.v1.get_default_graph()
     return tensor if tf.is_symbolic_tensor(tensor) and tensor.graph is graph else graph.capture(tensor)
+
+
+def is_a_variables_handle(handle: tf.Tensor) -> bool:
+    """Tell a variable's handle from a table's, where it can be told: only the former knows a shape."""
+    return bool(getattr(getattr(handle, "_handle_data", None), "is_set", False))
+
+
+@optional([])
+def python_functions(graph: tf.Graph, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """Return the wanted callables behind a graph's `tf.py_function` ops and its kin, which TensorFlow has wrapped."""
+    tokens = [op.get_attr("token").decode() for op in all_ops(graph) if "PyFunc" in op.type]
+    pending, found = [(script_ops._py_funcs._funcs.get(token), 0) for token in tokens], []
+    for value, depth in pending:  # which grows as the loop goes
+        if isinstance(value, functools.partial) or (callable(value) and is_wanted(getattr(value, "__func__", value))):
+            found.append(value)
+        elif depth < _MOST_WRAPPERS and inspect.isfunction(value):
+            pending += [(cell.cell_contents, depth + 1) for cell in value.__closure__ or ()]
+        elif depth < _MOST_WRAPPERS and type(value).__module__.startswith("tensorflow"):
+            pending += [(getattr(value, name, None), depth + 1) for name in ("_func", "_generator")]
+    return found

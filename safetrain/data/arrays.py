@@ -12,7 +12,7 @@ from safetrain.data.layout import Layout
 from safetrain.data.order import Order, Shuffle
 from safetrain.data.shares import Sharing
 from safetrain.data.shuffles import Lanes, Sweeps
-from safetrain.data.source import ResumePoint, Source, SourceIdentity, SourceMemory
+from safetrain.data.source import Consumed, ResumePoint, Source, SourceIdentity, SourceMemory
 from safetrain.data.table import Table
 from safetrain.data.windows import Reader
 from safetrain.messages import tell
@@ -129,6 +129,13 @@ class ArraySource(Source):
 
     def identity(self) -> SourceIdentity:
         return SourceIdentity(self._table.fingerprint())
+
+    def consumed(self) -> Consumed:
+        return Consumed(self._table.checksums())
+
+    def take_up(self, seed: int, first_pass: int) -> None:
+        if seed != self._shuffle.seed:
+            self._shuffle_by(self._shuffle._replace(seed=seed))
 
     def memory(self) -> SourceMemory:
         cuts = self._cuts

@@ -14,9 +14,10 @@ from safetrain.data.chunks import Chunk
 from safetrain.data.iterator_states import MOST_BYTES, IteratorStates
 from safetrain.data.layout import Layout
 from safetrain.data.pipeline_info import PipelineInfo
-from safetrain.data.source import OutsideState, ResumePoint, SourceIdentity, SourceMemory
+from safetrain.data.source import Consumed, OutsideState, ResumePoint, SourceIdentity, SourceMemory
 from safetrain.data.streams import Prepare, StreamSource, discard
-from safetrain.fingerprints.files import files_digest
+from safetrain.fingerprints.computation import Fingerprint
+from safetrain.fingerprints.files import files_digest, thorough_files_digest
 
 _WORTH_ANNOUNCING = 2000
 
@@ -104,14 +105,21 @@ class DatasetSource(StreamSource):
         self._trained = self._handed_out = to.batch
 
     def identity(self) -> SourceIdentity:
-        info, folders = self.info, self.info.constant_texts()
+        info = self.info
         return SourceIdentity(
             f"a tf.data.Dataset of {self.batches or 'unknown'} batches with checksum {info.origin(ordered=False)}",
-            {"'s files": files_digest([*info.texts(), *folders], folders)},
-            info.computation(),
             info.origin(ordered=True),
             [list(datasets.seeds(shuffle)) for shuffle in info.shuffles],
+            functools.partial(self._files, files_digest),
         )
+
+    def consumed(self) -> Consumed:
+        contents = {**self.info.checksums(), "files": self._files(thorough_files_digest)}
+        return Consumed(contents, self.info.python_functions(), self.info.computation())
+
+    def first_batches(self, *, has_drawn: bool) -> Fingerprint | None:
+        # Python functions in several threads race for a generator.
+        return super().first_batches(has_drawn=False) if self.info.begins_alike() and not has_drawn else None
 
     def outside_state(self) -> OutsideState:
         return outside_state_of(self.info)
@@ -166,6 +174,10 @@ class DatasetSource(StreamSource):
         self._states = None
         vars(self).pop("info", None)
         del self.given
+
+    def _files(self, describe: Callable[[list[bytes], list[bytes]], str]) -> str:
+        folders = self.info.constant_texts()
+        return describe([*self.info.texts(), *folders], folders)
 
     def _break_in(self) -> None:
         if isinstance(iterator := self._iterator, tf.data.Iterator):

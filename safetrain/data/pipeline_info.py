@@ -1,5 +1,6 @@
 """What a `tf.data` pipeline consists of, as far as that bears on finding a place in it again."""
 
+import collections
 import functools
 import math
 import os
@@ -10,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import datasets, graphs
-from safetrain.fingerprints import computation
-from safetrain.fingerprints.values import digest, sample_rows
+from safetrain.fingerprints.computation import Computation, Fingerprint, combined, of_tensors
+from safetrain.fingerprints.values import checksum, digest, sample_rows, unordered_digest
+from safetrain.introspection.libraries import is_followed
 
 _MOST_SORTED = 1 << 22
 _SHUFFLES = ("Shuffle", "Random", "GlobalShuffle")
@@ -69,19 +71,47 @@ class PipelineInfo:
         """Return a checksum of what the pipeline starts from, not of what it yields, which a shuffle changes."""
         return digest(part for stage in self.stages for part in _origin(stage, ordered=ordered))
 
-    def computation(self) -> str:
-        """Describe the stages and what their functions compute. This holds for one release of each library."""
-        return ", ".join(
-            " ".join(
-                [
-                    datasets.kind(stage).removeprefix("Parallel"),
-                    *([str(datasets.buffer_size(stage))] if datasets.kind(stage) == "Shuffle" else []),
-                    *(computation.digest(function.graph)[:8] for function in datasets.functions(stage)),
-                ]
-            )
-            for stage in reversed(self.stages)
-            if datasets.kind(stage) not in _ONLY_TUNING
+    def checksums(self) -> dict[str, str]:
+        """Return checksums of all that it starts from. Rows may be in any order, as long as they stay together."""
+        found: dict[str, str] = {}
+        slices: dict[int, list[np.ndarray]] = collections.defaultdict(list)
+        whole: list[np.ndarray] = []
+        for stage in self.stages:
+            if loader := getattr(stage, "safetrain_loader", None):
+                found |= {name + "'" * len(found): each for name, each in loader.table.checksums().items()}
+            for array in map(np.asarray, datasets.given_tensors(stage)):
+                if datasets.kind(stage) == "TensorSlice" and len(array):
+                    slices[len(array)].append(array)
+                else:
+                    whole.append(array[None])
+        tables = [*slices.values(), *([each] for each in whole)]
+        return found | {"rows": f"checksum {checksum([unordered_digest(each) for each in tables])}"}
+
+    def computation(self) -> Fingerprint:
+        """Describe the stages, their settings, what their functions compute, and the variables that those read."""
+        parts: list[Fingerprint | str] = []
+        for stage in self.stages:
+            if (kind := datasets.kind(stage)) not in _ONLY_TUNING:
+                size = (datasets.buffer_size(stage), datasets.reshuffles(stage)) if kind == "Shuffle" else ""
+                parts.append(f"{kind.removeprefix('Parallel')} {size} {checksum(datasets.settings(stage))}")
+                parts += [Computation(function.graph).of_all() for function in datasets.functions(stage)]
+        written = set(map(id, self.written))
+        return combined([*parts, of_tensors([each.numpy() for each in self.variables if id(each) not in written])])
+
+    def python_functions(self) -> list[Any]:
+        """Return the user's functions and generators that it calls as Python."""
+        traced = (function.graph for stage in self.stages for function in datasets.functions(stage))
+        return list(
+            {id(each): each for graph in traced for each in graphs.python_functions(graph, is_followed)}.values()
         )
+
+    def begins_alike(self) -> bool:
+        """Tell whether its first batches are the same in each run, as far as TensorFlow has a say in that."""
+        is_unseeded = any(not any(datasets.seeds(each)) for each in self.shuffles)
+        draws = any(
+            graphs.draws_statefully(op) or _is_shuffle(op) for stage in self.stages for op in _mapped_ops(stage)
+        )
+        return not (is_unseeded or draws or self.variables or any(map(datasets.is_unordered, self.stages)))
 
     def texts(self) -> list[bytes]:
         """Return all text that it starts from, some of which may name files."""

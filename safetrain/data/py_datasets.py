@@ -11,14 +11,15 @@ import numpy as np
 
 from safetrain._private import editions
 from safetrain._private.editions.behaviour import LoaderOptions
-from safetrain.data import nests, py_dataset_contents
+from safetrain.data import nests
 from safetrain.data.batches import Batch
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
 from safetrain.data.order import Order, Shuffle
-from safetrain.data.source import OutsideState, ResumePoint, SourceIdentity, SourceMemory
+from safetrain.data.source import Consumed, OutsideState, ResumePoint, SourceMemory
 from safetrain.data.streams import Prepare, StreamSource
 from safetrain.data.worker_seeds import WorkerSeeds, state_of_generators
+from safetrain.fingerprints.computation import Fingerprint, of_tensors
 
 _adopted: tuple[keras.utils.PyDataset, WorkerSeeds]  # set in worker processes only
 
@@ -57,6 +58,7 @@ class PyDatasetSource(StreamSource):
         self.changes_when_read = False
         """Whether its first batches drew random numbers."""
         self._first: Layout | None = None
+        self._first_batches: Fingerprint | None = None
         self._last: Chunk | None = None
         self._owed: list[list[np.ndarray]] = []
 
@@ -71,6 +73,7 @@ class PyDatasetSource(StreamSource):
         self.changes_when_read = before is not None and before != state_of_generators(self.given)
         # A batch hook may draw from the same generators, and then the two must take turns.
         self._races_with_hooks = self.changes_when_read and self.is_read_in_turn
+        self._first_batches = of_tensors([batch.values for batch in batches]) if self._is_checkpointed else None
         self._first = batches[0].layout if batches else None
         return [batch.layout for batch in self._prepare.again(batches)]
 
@@ -87,8 +90,14 @@ class PyDatasetSource(StreamSource):
     def memory(self) -> SourceMemory:
         return SourceMemory(advice="lower the PyDataset's `max_queue_size`, or have it load less at a time")
 
-    def identity(self) -> SourceIdentity:
-        return super().identity()._replace(contents=dict(py_dataset_contents.describe(self.given)))
+    def consumed(self) -> Consumed:
+        return Consumed(python=[self.given])
+
+    def first_batches(self, *, has_drawn: bool) -> Fingerprint | None:
+        return self._first_batches
+
+    def take_up(self, seed: int, first_pass: int) -> None:
+        self._seed = seed
 
     def outside_state(self) -> OutsideState:
         return OutsideState(python=self.given)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from safetrain._private.counters import Buffer
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
+from safetrain.fingerprints.computation import Fingerprint
 from safetrain.fingerprints.values import digest
 
 
@@ -41,16 +42,25 @@ class SourceMemory(NamedTuple):
 
 
 class SourceIdentity(NamedTuple):
-    """What tells one run's input from another's. Checkpoints store these texts, so their spelling never changes."""
+    """A quick description of an input. Checkpoints store these texts, so their spelling never changes."""
 
     fingerprint: str
-    contents: Mapping[str, str] = {}
-    """More about the data, by the ends of names that begin with the input's, such as "'s files"."""
-    computation: str | None = None
-    """What its functions compute. This holds for one release of each library."""
     order: str = ""
     """The order of the data, where `fingerprint` leaves that out."""
     shuffle_seeds: Sequence[list[int]] = ()
+    sample_of_files: Callable[[], str] | None = None
+    """Returns format 2's description of the files that it reads."""
+
+
+class Consumed(NamedTuple):
+    """All that a fit would take from an input, as far as shows without reading a batch."""
+
+    contents: Mapping[str, str] = {}
+    """Checksums of its arrays and its files, by name."""
+    python: Sequence[Any] = ()
+    """The objects and functions whose code makes its batches."""
+    computation: Fingerprint | None = None
+    """What its traced functions compute. This holds for one release of each library."""
 
 
 class OutsideState(NamedTuple):
@@ -141,6 +151,21 @@ class Source(abc.ABC):
     def identity(self) -> SourceIdentity:
         """Describe the data closely enough to tell it from another run's. It reads no batch."""
         return SourceIdentity(f"a stream of {self.batches or 'unknown'} batches")
+
+    def consumed(self) -> Consumed:
+        """Describe the data in full. It reads every byte of arrays in memory."""
+        return Consumed()
+
+    def first_batches(self, *, has_drawn: bool) -> Fingerprint | None:
+        """Describe the batches that `layouts` has read, unless chance may have had a part that nothing else shows.
+
+        Args:
+            has_drawn: Whether reading them moved one of Python's or NumPy's generators.
+        """
+        return None
+
+    def take_up(self, seed: int, first_pass: int) -> None:  # noqa: B027
+        """Go by the seed and the first pass of the run that is about to be resumed."""
 
     def outside_state(self) -> OutsideState:
         return OutsideState()

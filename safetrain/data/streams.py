@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
+import inspect
 import itertools
 import queue
 import threading
@@ -21,7 +22,8 @@ from safetrain.data.batches import Batch, stack
 from safetrain.data.buckets import Padder
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout
-from safetrain.data.source import ResumePoint, Source, SourceIdentity
+from safetrain.data.source import Consumed, ResumePoint, Source, SourceIdentity
+from safetrain.fingerprints.computation import Fingerprint, of_tensors
 from safetrain.memory.interrupter import raise_in
 from safetrain.memory.usage import Trimmer
 from safetrain.memory.watch import WaitEnded
@@ -111,6 +113,12 @@ class StreamSource(Source):
         self._pass, self._index = data_pass, index
         if had_buffers:  # left to malloc, they stay in the arenas of threads that the next pass doesn't use
             self._trim()
+
+    def first_batches(self, *, has_drawn: bool) -> Fingerprint | None:
+        return of_tensors([batch.values for batch in self._waiting])
+
+    def take_up(self, seed: int, first_pass: int) -> None:
+        self._pass = first_pass
 
     def end_wait(self) -> None:
         self._wait_ended = True
@@ -206,6 +214,8 @@ class GeneratorSource(StreamSource):
     def __init__(self, generator: Iterator[Any], prepare: Prepare) -> None:
         super().__init__(prepare)
         self._generator = generator
+        self._own = getattr(generator, "generator", generator)  # as the patch wraps one
+        self._is_new = inspect.isgenerator(self._own) and inspect.getgeneratorstate(self._own) == inspect.GEN_CREATED
 
     def _open(self) -> Iterator[Any]:
         return self._generator
@@ -213,12 +223,18 @@ class GeneratorSource(StreamSource):
     def seek(self, data_pass: int, index: int = 0) -> None:
         pass
 
+    def consumed(self) -> Consumed:
+        return Consumed(python=[self._own])
+
+    def first_batches(self, *, has_drawn: bool) -> Fingerprint | None:
+        return super().first_batches(has_drawn=has_drawn) if self._is_new else None
+
     def why_inexact(self, *, has_changed: bool = False) -> str:
         return "a generator can't be rewound. Use arrays, a memory map or a seeded tf.data pipeline"
 
     def close(self) -> None:
         super().close()
-        del self._generator
+        del self._generator, self._own
 
 
 class LoaderSource(StreamSource):
@@ -243,6 +259,13 @@ class LoaderSource(StreamSource):
         if to.batch and not to.is_final:
             self._iterator = self._open()
             discard(self._iterator, to.batch, to.progress)
+
+    def consumed(self) -> Consumed:
+        return Consumed(python=[self._loader.dataset] if hasattr(self._loader, "dataset") else [])
+
+    def first_batches(self, *, has_drawn: bool) -> Fingerprint | None:
+        """PyTorch shuffles and augments with a generator of its own."""
+        return None if hasattr(self._loader, "sampler") else super().first_batches(has_drawn=has_drawn)
 
     def why_inexact(self, *, has_changed: bool = False) -> str:
         return "a data loader keeps its own random state. Put its generator's state in `track`, or use arrays"
@@ -277,6 +300,15 @@ class PaddedSource(StreamSource):
 
     def identity(self) -> SourceIdentity:
         return self._arrays.identity()
+
+    def consumed(self) -> Consumed:
+        return self._arrays.consumed()
+
+    def first_batches(self, *, has_drawn: bool) -> None:
+        """They follow from the arrays and the shuffle's seed."""
+
+    def take_up(self, seed: int, first_pass: int) -> None:
+        self._arrays.take_up(seed, first_pass)
 
     def close(self) -> None:
         super().close()

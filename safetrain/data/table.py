@@ -16,7 +16,9 @@ from safetrain.data.columns import column_of, is_array
 from safetrain.data.layout import NOTHING, Layout
 from safetrain.data.storage import BYTES_OF_A_STRING, RAGGED_ADVICE
 from safetrain.data.weights import ClassWeightColumn, ClassWeights, one_for_each_output
-from safetrain.fingerprints.values import SAMPLE_BYTES, digest, sample_rows
+from safetrain.fingerprints.values import PIECE_BYTES, SAMPLE_BYTES, digest, digest_in_threads, sample_rows
+
+_READ_WHOLE, _READ_WHOLE_IF_MAPPED = 256 << 20, 2 << 30
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,18 @@ class Table:
         rows = sample_rows(self.rows, row_bytes)
         return f"{specs} with checksum {digest(part for column in self.columns for part in _sample(column, rows))}"
 
+    def checksums(self) -> dict[str, str]:
+        """Return a checksum of every row of each array, by name. Large ones on disk are left to `fingerprint`."""
+        parts = nests.unflatten(self.tree, self.leaves)
+        is_packed = isinstance(parts, tuple) and len(parts) <= 3
+        found = {}
+        for root, part in zip(("x", "y", "sample_weight"), parts if is_packed else [parts], strict=False):
+            leaves, tree = nests.flatten(part)
+            for name, column in zip(nests.leaf_names(tree, root), leaves, strict=True):
+                if column is not None and (total := _checksum_of_all(column, self.rows)):
+                    found[f"`{name}`"] = f"checksum {total}"
+        return found
+
     def text_bytes(self, batch_size: int) -> int:
         """Return the total length of a batch's strings, as a sample of the rows has it."""
         texts = [each for each in self.columns if each.spec.dense and each.spec.dtype == tf.string]
@@ -127,6 +141,16 @@ def _holds_values(value: Any) -> bool:
     if not (isinstance(value, (list, tuple)) and value):
         return False
     return isinstance(value[0], (int, float, str, bytes, np.generic)) or _holds_values(value[0])
+
+
+def _checksum_of_all(column: Column, rows: range) -> str | None:
+    row_bytes = column.row_bytes if column.spec.dense else 1024
+    most = _READ_WHOLE if column.chunk_rows else _READ_WHOLE_IF_MAPPED
+    if column.is_read_by_batch or (column.spec.dense and not column.resident and row_bytes * len(rows) > most):
+        return None
+    step = max(1, PIECE_BYTES // row_bytes)
+    pieces = (slice(start, min(start + step, rows.stop)) for start in range(rows.start, rows.stop, step))
+    return digest_in_threads(part for piece in pieces for part in column.sample(piece))
 
 
 def _refuse_sequences(x: Any, y: Any) -> None:

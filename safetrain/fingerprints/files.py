@@ -6,23 +6,47 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safetrain.fingerprints.values import SAMPLE_BYTES, sample_rows
+from safetrain.fingerprints.values import PIECE_BYTES, SAMPLE_BYTES, sample_rows
 
-_MOST_FILES, _PIECES_OF_A_FILE = 256, 8
+_FEW_FILES, _MANY_FILES, _PIECES_OF_A_FILE = 256, 4096, 8
+_READ_WHOLE = 256 << 20
 
 
 def files_digest(texts: Sequence[bytes], folders: Sequence[bytes] = ()) -> str:
-    """Describe the files that some texts name, alone or after a folder. Where they lie makes no difference."""
-    names = sorted(text for text in texts if 0 < len(text) < 4096 and b"\0" not in text)
-    names = [names[row] for row in sample_rows(range(len(names)), SAMPLE_BYTES // _MOST_FILES)]
-    starts = [b"", *(start for each in folders[:8] if b"\0" not in each for start in (each, os.path.join(each, b"")))]
-    files = {start + name for start in starts for name in names if os.path.isfile(start + name)}
-    total = sum(_file_checksum(path, SAMPLE_BYTES // len(files) // _PIECES_OF_A_FILE) for path in files)
+    """Describe a sample of the files that some texts name, alone or after a folder. Format 2 has this spelling."""
+    files = _named_files(texts, folders, _FEW_FILES)
+    total = sum(_of_a_sample(path, SAMPLE_BYTES // len(files)) for path in files)
     return f"files with checksum {total % 2**32:08x}" if files else "no files"
 
 
-def _file_checksum(path: bytes, piece: int) -> int:
-    size = os.path.getsize(path)
+def thorough_files_digest(texts: Sequence[bytes], folders: Sequence[bytes] = ()) -> str:
+    """Describe more of those files, and all of each that is small enough. Where they lie makes no difference."""
+    files = _named_files(texts, folders, _MANY_FILES)
+    sizes, room, total = {path: os.path.getsize(path) for path in files}, _READ_WHOLE, 0
+    for path in sorted(files, key=lambda each: (sizes[each], os.path.basename(each))):
+        room -= sizes[path]
+        content = _of_all(path) if room >= 0 else _of_a_sample(path, max(SAMPLE_BYTES // len(files), 16 << 10))
+        total += zlib.crc32(os.path.basename(path), content)
+    return f"{len(files)} files with checksum {total % 2**32:08x}" if files else "no files"
+
+
+def _named_files(texts: Sequence[bytes], folders: Sequence[bytes], most: int) -> set[bytes]:
+    names = sorted(text for text in texts if 0 < len(text) < 4096 and b"\0" not in text)
+    names = [names[row] for row in sample_rows(range(len(names)), SAMPLE_BYTES // most)]
+    starts = [b"", *(start for each in folders[:8] if b"\0" not in each for start in (each, os.path.join(each, b"")))]
+    return {start + name for start in starts for name in names if os.path.isfile(start + name)}
+
+
+def _of_all(path: bytes) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while piece := file.read(PIECE_BYTES):
+            total = zlib.crc32(piece, total)
+    return total
+
+
+def _of_a_sample(path: bytes, most_bytes: int) -> int:
+    size, piece = os.path.getsize(path), most_bytes // _PIECES_OF_A_FILE
     total = zlib.crc32(str(size).encode())
     with open(path, "rb") as file:
         for start in np.unique(np.linspace(0, max(0, size - piece), _PIECES_OF_A_FILE, dtype="int64")):

@@ -1,10 +1,11 @@
 """Reads a function's bytecode, in one spelling for all Python releases. Code typed at a prompt has no source."""
 
+import bisect
 import dis
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from types import CodeType
+from collections.abc import Collection, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 
@@ -39,6 +40,15 @@ CALLED_ON_EVERY_STEP = ("numpy_function", "py_function")
 """The functions whose argument runs as plain Python on every step, so that a trace bakes in nothing that it reads."""
 
 _PADDING = ("EXTENDED_ARG", "NOP", "KW_NAMES", "PRECALL", "MAKE_CELL", "LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR")
+_IDLE, _RETURN = ("NOP", "EXTENDED_ARG", "NOT_TAKEN"), ["LOAD_CONST", "RETURN_VALUE"]
+_PRINTERS = ("print", "pprint", "print_msg", "debug", "info", "warning", "warn")
+_EXITS = ("exit", "_exit", "kill", "raise_signal")
+_FORMATTERS = frozenset(
+    """
+    float int str repr len round abs min max sum sorted list format join get items keys numpy item tolist mean std
+    get_value convert_to_numpy time perf_counter now strftime getpid getenv exists isnan isfinite
+    """.split()  # noqa: SIM905
+)
 _SYNONYMS = {
     "LOAD_NAME": "LOAD_GLOBAL",
     "LOAD_METHOD": "LOAD_ATTR",
@@ -47,13 +57,13 @@ _SYNONYMS = {
 }
 
 
-def instructions(code: CodeType) -> Iterator[Op]:
+def instructions(code: CodeType, offsets: range | None = None) -> Iterator[Op]:
     """Yield the instructions of `code`, without those of the functions inside it. Every jump is an "END"."""
     joins, effect = False, 0
     for each in dis.get_instructions(code):
         name, joins = _SYNONYMS.get(each.opname, each.opname), joins or each.is_jump_target
         effect += dis.stack_effect(each.opcode, each.arg)
-        if name in _PADDING:
+        if name in _PADDING or (offsets is not None and each.offset not in offsets):
             continue
         if each.opcode in dis.haslocal or each.opcode in dis.hasfree:
             # One instruction may stand for two, as STORE_FAST_LOAD_FAST does.
@@ -106,6 +116,20 @@ def globals_in(code: CodeType) -> tuple[str, ...]:
     return tuple({op.argument: None for op in ops if op.name.endswith("_GLOBAL")})
 
 
+def names_in_loop(frame: FrameType) -> tuple[list[str], list[str]]:
+    """Return the variables that the body of the `for` at which a frame stands reads first, and assigns to first."""
+    ops = list(dis.get_instructions(frame.f_code))
+    at = bisect.bisect_right(ops, frame.f_lasti, key=lambda each: each.offset) - 1
+    head = next(each for each in ops[at:] if each.opname != "EXTENDED_ARG")
+    is_read: dict[str, bool] = {}
+    for op in instructions(frame.f_code, range(head.offset, head.argval if head.opname == "FOR_ITER" else 0)):
+        if op.name in (*SCOPES, "STORE_LOCAL", "STORE_GLOBAL", "STORE_NAME"):
+            is_read.setdefault(op.argument, op.name in SCOPES)
+        elif isinstance(op.argument, CodeType):
+            is_read = dict.fromkeys([*globals_in(op.argument), *op.argument.co_freevars], True) | is_read
+    return [name for name in is_read if is_read[name]], [name for name in is_read if not is_read[name]]
+
+
 @functools.lru_cache(maxsize=256)
 def loads_in(code: CodeType) -> tuple[Load, ...]:
     """Return what `code` loads, in order, and then what the functions inside it load from outside themselves."""
@@ -116,6 +140,116 @@ def loads_in(code: CodeType) -> tuple[Load, ...]:
         if isinstance(inner, CodeType):
             loads += [load for load in loads_in(inner) if load.scope == "global" or load.root in inner.co_freevars]
     return tuple(dict.fromkeys(loads))
+
+
+@functools.lru_cache(maxsize=512)
+def without_prints(code: CodeType, and_exits: bool = False) -> CodeType:
+    """Return `code` without the statements that only print or log, nor the tests around them. It is not to be run.
+
+    Args:
+        and_exits: Whether those that only raise, or end the process, go too.
+    """
+    ops = [each for each in dis.get_instructions(code) if each.opname not in _IDLE]
+    kept = ops
+    while (span := _first_print(kept, code, and_exits) or _first_idle_jump(kept)) is not None:
+        kept = [*kept[: span.start], *kept[span.stop :]]
+    left, raw = {each.offset for each in kept}, bytearray(code.co_code)
+    starts = [*(each.offset for each in ops), len(raw)]
+    for start, end in itertools.pairwise(starts):
+        if start not in left:  # with its caches, and with any EXTENDED_ARG before it
+            start -= 2 * (start > 0 and raw[start - 2] == dis.EXTENDED_ARG)
+            end -= 2 * (raw[end - 2] == dis.EXTENDED_ARG)
+            raw[start:end] = bytes([dis.opmap["NOP"], 0]) * ((end - start) // 2)
+    inner = tuple(without_prints(each, and_exits) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_code=bytes(raw), co_consts=inner)
+
+
+def listing(code: CodeType) -> list[tuple[str, Any]]:
+    """Return all that `code` does, in a form that comments, blank lines and the names of its locals leave alone."""
+    ops = [each for each in dis.get_instructions(code) if each.opname not in _IDLE]
+    while size := next((size for size in (1, 2) if _returns_none(ops[-size:]) == size), 0):
+        ops = ops[:-size]  # the compiler copies the last `return None` into each branch
+    numbers: dict[str, int] = {}
+
+    def argument(each: dis.Instruction) -> Any:
+        if _is_a_jump(each):
+            target = _target(ops, each)
+            return "return" if target == len(ops) or _returns_none(ops[target:]) else target
+        if each.opcode in dis.haslocal or each.opcode in dis.hasfree:
+            names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+            return [
+                code.co_varnames.index(name)
+                if name in code.co_varnames[: code.co_argcount]
+                else -numbers.setdefault(name, len(numbers) + 1)
+                for name in names
+            ]
+        return code.co_consts[each.arg or 0] if each.opname == "KW_NAMES" else each.argval
+
+    return [(each.opname.removesuffix("_BORROW"), argument(each)) for each in ops]
+
+
+def _first_print(ops: Sequence[dis.Instruction], code: CodeType, or_exit: bool) -> slice | None:
+    callees = (*_PRINTERS, *(_EXITS if or_exit else ()))
+    for end in range(1, len(ops)):
+        raises = or_exit and ops[end].opname == "RAISE_VARARGS" and ops[end].arg == 1
+        if raises or (ops[end].opname == "POP_TOP" and ops[end - 1].opname.startswith("CALL")):
+            start = _start_of_expression(ops, end)
+            if start is not None and (raises or _only_calls(callees, ops[start:end], code)):
+                return slice(start, end + 1)
+    return None
+
+
+def _only_calls(callees: Collection[str], ops: Sequence[dis.Instruction], code: CodeType) -> bool:
+    ops = [each for each in ops if each.opname != "PUSH_NULL"]
+    callee = [ops[0], *itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), ops[1:])]
+    constants = [code.co_consts[each.arg or 0] for each in ops if each.opcode in dis.hasconst]
+    to_a_file = any(type(each) is tuple and "file" in each for each in constants)
+    return callee[-1].argval in callees and _is_harmless(ops[:-1]) and not to_a_file
+
+
+def _is_harmless(ops: Sequence[dis.Instruction]) -> bool:
+    """Tell whether an expression assigns nothing, and has no more calls than it names functions that only format."""
+    calls = sum(each.opname.startswith("CALL") and "INTRINSIC" not in each.opname for each in ops)
+    harmless = sum(each.opcode in dis.hasname and each.argval in _FORMATTERS for each in ops)
+    return calls <= harmless and not any(each.opname.startswith("STORE") for each in ops)
+
+
+def _first_idle_jump(ops: Sequence[dis.Instruction]) -> slice | None:
+    """Find a jump that leads where the code would go anyway, with the test that it depends on."""
+    for at, each in enumerate(ops):
+        if each.opname.startswith(("POP_JUMP", "JUMP_FORWARD")):
+            target = _target(ops, each)
+            if target == at + 1 or (_returns_none(ops[at + 1 :]) and _returns_none(ops[target:])):
+                start = _start_of_expression(ops, at)
+                if start is not None and _is_harmless(ops[start:at]):
+                    return slice(start, at + 1)
+    return None
+
+
+def _start_of_expression(ops: Sequence[dis.Instruction], end: int) -> int | None:
+    """Return where the values begin that an instruction takes off the stack, unless a jump lies between."""
+    grown = 0
+    for at in range(end, -1, -1):
+        if at < end and (_is_a_jump(ops[at]) or ops[at + 1].is_jump_target):
+            return None
+        if (grown := grown + dis.stack_effect(ops[at].opcode, ops[at].arg)) >= 0:
+            return at if grown == 0 else None
+    return None
+
+
+def _is_a_jump(op: dis.Instruction) -> bool:
+    return op.opcode in dis.hasjrel or op.opcode in dis.hasjabs
+
+
+def _target(ops: Sequence[dis.Instruction], jump: dis.Instruction) -> int:
+    return bisect.bisect_left(ops, jump.argval, key=lambda each: each.offset)
+
+
+def _returns_none(ops: Sequence[dis.Instruction]) -> int:
+    """Return the length of the `return None` with which these instructions begin, or 0."""
+    if not ops or ops[0].argval is not None:
+        return 0
+    return 1 if ops[0].opname == "RETURN_CONST" else 2 * ([each.opname for each in ops[:2]] == _RETURN)
 
 
 def _built_slice(constant: slice, joins: bool) -> Iterator[Op]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from safetrain._private import models
 from safetrain.introspection import lookups
 from safetrain.introspection.authorship import is_users
 from safetrain.introspection.walk import KERAS_OWNERS, Slot, Walk, has_random_state
@@ -29,6 +30,13 @@ def generators_of(name: str, root: Any) -> dict[str, Any]:
             if has_random_state(candidate[1]):
                 found.setdefault(id(candidate[1]), candidate)
     return dict(found.values())
+
+
+def global_generators() -> dict[str, Any]:
+    """Return the generators behind `random`, `np.random` and, once they are seeded, eager `tf.random` calls."""
+    behind: dict[str, Any] = {"random": random.random, "np.random": np.random.random}
+    found = {**{name: method.__self__ for name, method in behind.items()}, "tf.random": models.eager_seeds()}
+    return {name: each for name, each in found.items() if each is not None}
 
 
 def get_state(item: Any) -> Any:

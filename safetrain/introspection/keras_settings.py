@@ -1,7 +1,5 @@
 """Finds the attributes of Keras's objects that are settings: a trace bakes them in, and a program may change them."""
 
-import functools
-import inspect
 from typing import Any
 
 import keras
@@ -14,23 +12,6 @@ _LEARNED = (tf.Tensor, tf.saved_model.experimental.TrackableResource, np.ndarray
 # Keras's own bookkeeping is of these types too, under private names.
 _LEARNED_IF_PUBLIC = (*_LEARNED, list, int)
 _PARTS = (kinds.Optimizer, kinds.Regularizer, kinds.Schedule)
-
-
-# Names and seeds are generated, flags may change in mid-run, and the rest is found by another way.
-_NO_SETTINGS = {"self", "name", "seed", "trainable", "layers", "inputs", "outputs", "verbose", "dtype"}
-
-
-def of_constructor(value: Any) -> dict[str, Any]:
-    """Return the attributes that are named after the constructor's arguments."""
-    own = getattr(value, "__dict__", {})
-    names = [name for name in _parameters(value.__class__) if name not in _NO_SETTINGS]
-    return {name: own[key] for name in names for key in (f"_{name}", name) if key in own}
-
-
-@functools.lru_cache(maxsize=512)
-def _parameters(kind: Any) -> tuple[str, ...]:
-    constructors = [vars(each)["__init__"] for each in kind.__mro__ if inspect.isfunction(vars(each).get("__init__"))]
-    return tuple({name: None for each in constructors for name in inspect.signature(each).parameters})
 
 
 def adapted(layer: keras.Layer) -> dict[str, Any]:

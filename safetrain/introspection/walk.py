@@ -34,7 +34,7 @@ CODE = (types.FunctionType, type, types.ModuleType)
 
 # What Keras, or a fit, keeps on a callback and on a model.
 _BOOKKEEPING = frozenset(
-    ("_model", "params", "built", "compiled", "history", "stop_training", "stop_evaluating", "stop_predicting")
+    ("_model", "params", "built", "compiled", "stop_training", "stop_evaluating", "stop_predicting")
 )
 _OF_ANY_CLASS = {"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__slotnames__", "_abc_impl"}
 _MOST_LIBRARY_DEPTH = 4
@@ -57,11 +57,6 @@ class Slot:
         slot = self
         while slot.parent is not None:
             yield (slot := slot.parent)
-
-    @property
-    def is_outer(self) -> bool:
-        """Whether it was reached through code, as a global or a closure's variable is."""
-        return any(isinstance(each.value, CODE) for each in self.ancestors())
 
 
 class Walk:
@@ -109,10 +104,14 @@ class Walk:
         if graphs.is_traced(value):
             return [("python_function", graphs.body_of(value))]
         if isinstance(value, CODE):
-            return _named_by(slot).items() if self._into_code and is_users(value) else None
-        if slot.parent is None or isinstance(value, NAMESPACES) or is_users(type(value)):
+            return _named_by(slot).items() if self._into_code and self.enters(slot) else None
+        if slot.parent is None or isinstance(value, NAMESPACES) or self.enters(slot):
             return {**attributes(value), "__class__": type(value)}.items()
         return list(self._generators_in(value, _MOST_LIBRARY_DEPTH)) or None
+
+    def enters(self, slot: Slot) -> bool:
+        """Tell whether to look into a function, a class, a module or another object."""
+        return is_users(slot.value if isinstance(slot.value, CODE) else type(slot.value))
 
     def _items(self, container: Any) -> Children | None:
         if len(container) > self.most_items:

@@ -38,10 +38,10 @@ class Fit:
                 self.checkpointer.save_if_due(at)
                 if not at.is_finished(run.epochs):
                     self.stops.check(at)  # saves and raises, on a signal or at the memory limit
-            self.checkpointer.note_end(at)
-            if run.epochs.stop > 0:
-                run.runner.finalize()
-            run.callbacks.on_train_end(dict(at.logs) or None)
+            with self.checkpointer.ending(at):
+                if run.epochs.stop > 0:
+                    run.runner.finalize()
+                run.callbacks.on_train_end(dict(at.logs) or None)
 
     def _epoch(self, at: Position) -> Position | None:
         """Train to the end of an epoch, and return the position after it; or None if it had no data."""

@@ -45,13 +45,19 @@ class FitArguments:
         return {
             "batch size": how.batch_size or ("unset" if how.steps else DEFAULT_BATCH_SIZE),
             "steps_per_epoch": how.steps,
-            "initial_epoch": self.epochs.start,
             "shuffle": how.shuffle,
             "drop_remainder": how.drop_remainder,
             "buckets": how.buckets,
             "class_weight": how.class_weight and str(sorted((int(k), float(v)) for k, v in how.class_weight.items())),
             **({} if self.seed is None else {"seed": self.seed}),
         }
+
+    def validation_settings(self) -> dict[str, Any]:
+        """Return those that say when it validates, and on how much."""
+        if (held_out := self.held_out) is None:
+            return {}
+        how = held_out.batching
+        return {"validation_freq": held_out.frequency, "validation rows": how.steps and (how.steps, how.batch_size)}
 
 
 def epoch_range(initial_epoch: Any, epochs: Any) -> range:

@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator
 
 from safetrain import activity
 from safetrain.data.inputs import open_feed, seed_of_fit
+from safetrain.data.layout import Layout
+from safetrain.loop.blocks import first_layouts
 from safetrain.loop.callback_list import callback_list
 from safetrain.loop.callback_model import model_for_callbacks
 from safetrain.loop.fit import Fit
 from safetrain.loop.fit_arguments import FitArguments
+from safetrain.loop.resumed_start import ResumedStart
 from safetrain.loop.room import require_room
 from safetrain.loop.signals import Signals
-from safetrain.loop.start import FreshStart, ResumedStart
+from safetrain.loop.start import FreshStart
 from safetrain.loop.status import LoopStatus
 from safetrain.loop.stops import Stops
 from safetrain.loop.validation import Validation
@@ -20,21 +23,21 @@ from safetrain.memory import MemoryGuard
 from safetrain.memory.guard import watching
 from safetrain.resume.backups import warn_if_best_is_at_risk
 from safetrain.resume.checkpointer import Checkpointer
+from safetrain.resume.ledger import Turn
 from safetrain.resume.replay import Replay
 from safetrain.resume.run import Run
-from safetrain.resume.series import Series
 from safetrain.steps.runners import Runners
 
 
 @contextlib.contextmanager
 def open_fit(
-    given: FitArguments, runners: Runners, series: Series, guard: MemoryGuard, on_traced: Callable[[], None]
+    given: FitArguments, runners: Runners, turn: Turn, guard: MemoryGuard, on_traced: Callable[[], None]
 ) -> Iterator[Fit]:
-    """Open the data and take over the signals, for the length of the block."""
+    """Open the data, find the fit's checkpoint and take over the signals, for the length of the block."""
     runner, workers, held_out = given.runner, given.runner.workers, given.held_out
     host = model_for_callbacks(runners, given.callbacks)
     with activity.running("fit"), workers.watching_peers(), runner.as_compiled(), contextlib.ExitStack() as stack:
-        seed = _shuffle_seed(given, series)
+        seed = workers.exchange(seed_of_fit(given.data, given.batching, given.seed))[0]
         feed = stack.enter_context(open_feed(given.data, dataclasses.replace(given.batching, seed=seed)))
         active, feeds, validation = [runner], [feed], None
         if held_out:
@@ -45,21 +48,32 @@ def open_fit(
             validation = Validation(held_out.runner, feeds[1], held_out.frequency, held_out.own_evaluate)
         params = {"verbose": given.verbose, "epochs": given.epochs.stop, "steps": feed.steps}
         callbacks = callback_list(given.callbacks, host, workers, history=True, **params)
-        warn_if_best_is_at_risk(callbacks.callbacks, series.options)
-        run = Run(host, runners, active, feeds, callbacks, given.epochs, given.settings(), seed)
+        warn_if_best_is_at_risk(callbacks.callbacks, turn.options)
+        run = Run(host, runners, active, feeds, callbacks, given.epochs, given.settings(), given.validation_settings())
 
-        checkpointer = Checkpointer(series, run)
-        checkpointer.require_agreement()
+        checkpointer = Checkpointer(turn, run, seed)
         require_room(guard, sum(each.source.memory().for_reading for each in feeds), runners.model, runner)
         stack.enter_context(watching(guard, LoopStatus(feeds)))
-        signals = stack.enter_context(Signals(terminations=series.store is not None))
+        signals = stack.enter_context(Signals(terminations=checkpointer.is_saved))
         stops = Stops(guard, signals, workers, checkpointer)
-        kind = ResumedStart if series.resuming else FreshStart
-        start = kind(run, validation, checkpointer, Replay(stops.answer_signals), on_traced)
-        yield Fit(run, start, validation, checkpointer, stops)
+        replay = Replay(stops.answer_signals)
+        layouts = _read_and_find(run, checkpointer, replay)
+        kind = ResumedStart if checkpointer.series.resuming else FreshStart
+        yield Fit(run, kind(run, layouts, validation, checkpointer, replay, on_traced), validation, checkpointer, stops)
 
 
-def _shuffle_seed(given: FitArguments, series: Series) -> int:
-    """Return the checkpoint's seed, or a new one; among workers, the chief's."""
-    seed = seed_of_fit(given.data, given.batching, given.seed)
-    return given.runner.workers.exchange(series.resuming.state["seed"] if series.resuming else seed)[0]
+def _read_and_find(run: Run, checkpointer: Checkpointer, replay: Replay) -> list[Layout]:
+    """Read the first batches, which help to tell the fit from others, and find its series. Return their layouts."""
+    # Such a shuffle must first catch up with the fits that were restored, unless this one is only restored too.
+    if is_behind := any(feed.source.outside_state().was_read for feed in run.feeds):
+        checkpointer.find()
+        if not ((match := checkpointer.series.match) and match.is_same and match.is_finished(run.epochs.stop)):
+            for feed in run.feeds:
+                feed.source.replay_skipped_epochs(replay)
+    run.feed.start_at(run.epochs.start)
+    layouts = first_layouts(run.feed, "x")
+    if not is_behind:
+        if checkpointer.identity:
+            checkpointer.identity.note_first_batches()
+        checkpointer.find()
+    return layouts

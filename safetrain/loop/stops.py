@@ -43,10 +43,11 @@ class Stops:
 
     def stop(self, at: Position) -> NoReturn:
         """Save, and end the fit. This runs between blocks and never from `except`, where the state may be torn."""
-        has_directory = self._checkpointer.series.store is not None
+        has_directory = self._checkpointer.is_saved
         if self._out_of_memory is None:
             if has_directory and (received := self._signals.received):
                 tell(f"{received.name} stopped training {at}. It is saved in {self._checkpointer.save(at)}")
+                self._checkpointer.turn.was_stopped = True
             raise self._signals.answer()
         try:
             path = self._checkpointer.save(at)

@@ -74,6 +74,14 @@ def referrers(*objects: Any, of_modules: bool = False) -> list[Any]:
         return gc.get_referrers(*objects)
 
 
+def instances(kind: type) -> list[Any]:
+    """Return the live objects of a class that is written in Python, and of its subclasses."""
+    kinds = [kind]
+    for each in kinds:  # which grows as the loop goes
+        kinds += type.__subclasses__(each)
+    return [each for each in referrers(*kinds) if type(each) in kinds]
+
+
 def _around_a_collection(phase: str, info: dict[str, int]) -> None:
     """Make a full collection of any that was asked for. Python begins its own only when its count is over."""
     if info["generation"] == 2 and may_hide_garbage() and not _State.is_young_collection:

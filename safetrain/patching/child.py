@@ -21,7 +21,11 @@ def environment(options: dict[str, Any], seed: int | None, journals: str | None)
     """Return the variables that make a Python process call `start`."""
     own_path = os.environ.get("PYTHONPATH")
     orders = {"options": options, "seed": seed, "journals": journals, "PYTHONPATH": own_path}
-    return {_VARIABLE: json.dumps(orders), "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, own_path]))}
+    # A script that numbers its classes in a set's order would number them anew after each restart.
+    hashing = (
+        {} if seed is None or os.environ.get("PYTHONHASHSEED", "random") != "random" else {"PYTHONHASHSEED": str(seed)}
+    )
+    return {_VARIABLE: json.dumps(orders), "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, own_path])), **hashing}
 
 
 def start() -> None:
@@ -32,7 +36,7 @@ def start() -> None:
         random.seed(seed)
         when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
 
-    Patch(orders["options"], Journal(orders["journals"]))
+    Patch(orders["options"], Journal(orders["journals"]), by_command=True)
 
 
 def _step_aside(own_path: str | None) -> None:

@@ -1,8 +1,11 @@
 """`safetrain run --patch`, and the options that imply it."""
 
 import argparse
+import ast
+import contextlib
 import json
 import secrets
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -18,14 +21,29 @@ from safetrain.runs.supervisor import Supervisor
 
 SEED_FORMAT = 1
 _SEED_FILE = "safetrain-seed.json"
+_CHECK = """
+import json, sys, safetrain
+try:
+    safetrain.patch(**json.loads(sys.argv[1]))
+except (TypeError, ValueError, MemoryError) as error:
+    print(error)
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("patching", "Each of the last three implies --patch.")
+    group = parser.add_argument_group("patching", "Each of the others implies --patch.")
     group.add_argument("--patch", action="store_true", help="run Keras's fit, evaluate and predict through safetrain")
     group.add_argument("--checkpoint-dir", metavar="DIR", help="save every fit here, and resume from here")
     group.add_argument(
         "--checkpoint-every", type=_when, metavar="WHEN", help='"epoch" (the default), a number of steps, or "10min"'
+    )
+    group.add_argument(
+        "--resume",
+        choices=("auto", "anyway", "afresh"),
+        help="auto (the default) resumes only the same run, anyway a changed one too, and afresh moves it aside",
+    )
+    group.add_argument(
+        "--set", type=_setting, action="append", metavar="NAME=VALUE", help="any other option of patch, as in jit=False"
     )
     group.add_argument(
         "--report", type=command_line.page_path, metavar="FILE.html", help="write where the time and the memory went"
@@ -33,23 +51,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def is_asked_for(args: argparse.Namespace) -> bool:
-    return args.patch or any(each is not None for each in (args.checkpoint_dir, args.checkpoint_every, args.report))
+    return args.patch or any(
+        each is not None for each in (args.checkpoint_dir, args.checkpoint_every, args.resume, args.set, args.report)
+    )
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace, script: Sequence[str]) -> int:
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = dict(args.set or ())
+    if options and (fault := _fault_in(options)):
+        parser.error(f"--set: {fault}")
     seed = None
     if args.checkpoint_dir is not None:
-        from safetrain.state.store import writable_directory  # the other commands start without NumPy
-
         try:
-            directory = writable_directory("--checkpoint-dir", args.checkpoint_dir)
+            directory = _directory(args.checkpoint_dir, afresh=args.resume == "afresh")
             seed = _seed_in(directory)
         except CheckpointError as error:
             parser.error(str(error))
-        options = {"checkpoint_dir": str(directory), "checkpoint_every": args.checkpoint_every or "epoch"}
+        options |= {"checkpoint_dir": str(directory), "checkpoint_every": args.checkpoint_every or "epoch"}
+        options |= {"resume": "anyway"} if args.resume == "anyway" else {}
     elif args.checkpoint_every is not None:
         parser.error("--checkpoint-every saves nothing without --checkpoint-dir. Pass that too.")
+    elif args.resume is not None:
+        parser.error("--resume has nothing to resume without --checkpoint-dir. Pass that too.")
     with tempfile.TemporaryDirectory(prefix="safetrain-") as journals:
         environment = child.environment(options, seed, journals if args.report else None)
         command = [sys.executable, *script]
@@ -63,6 +86,38 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace, script: Seque
             except OSError as error:
                 tell(f"can't write the page: {error}")
     return code
+
+
+def _directory(given: str, *, afresh: bool) -> Path:
+    """Make the directory. With `afresh` its run is moved aside, once, so that this command's restarts resume."""
+    from safetrain.state.locks import DirectoryLock
+    from safetrain.state.store import set_aside, writable_directory  # the other commands start without NumPy
+
+    directory = writable_directory("--checkpoint-dir", given)
+    if afresh:
+        lock = DirectoryLock.acquire(directory, shared_here=False)
+        if folder := set_aside(directory, [_SEED_FILE]):
+            tell(f"the directory's earlier run has been moved to {folder}")
+        lock.release()
+    return directory
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and (name := name.strip().replace("-", "_")).isidentifier()):
+        raise argparse.ArgumentTypeError(f"{text!r} isn't NAME=VALUE, such as jit=False.")
+    if name in ("checkpoint_dir", "checkpoint_every", "resume"):
+        raise argparse.ArgumentTypeError(f"`{name}` has an option of its own: --{name.replace('_', '-')}.")
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        is_a_keyword = value.lower() in ("true", "false", "none")
+        return name, json.loads(json.dumps(ast.literal_eval(value.capitalize() if is_a_keyword else value)))
+    return name, value
+
+
+def _fault_in(options: dict[str, Any]) -> str:
+    """Return what `patch` has against these options. Another process asks it, as this one loads no TensorFlow."""
+    ran = subprocess.run([sys.executable, "-c", _CHECK, json.dumps(options)], capture_output=True, text=True)
+    return ran.stdout.strip()
 
 
 def _seed_in(directory: Path) -> int:

@@ -19,17 +19,19 @@ from safetrain import costs
 from safetrain._private import editions, keras_methods
 from safetrain.errors import CheckpointError, MemoryLimitError
 from safetrain.loop.fit_arguments import FitArguments
+from safetrain.patching import short_fits
 from safetrain.patching.journal import Journal
-from safetrain.patching.numbering import Numbering, work_of
-from safetrain.resume.series import Series
+from safetrain.resume.ledger import Ledger, Turn, is_covered
+from safetrain.resume.series import checkpoint_options
 from safetrain.trainer import SafeTrainer
 
 _ATTRIBUTE = "_safetrain_trainer"
+_OF_CHECKPOINTS = ("checkpoint_dir", "checkpoint_every", "resume")
 _is_in_keras = contextvars.ContextVar("is_in_keras", default=False)
 
 
 class KeptTrainer(SafeTrainer):
-    """The one trainer of a patched model. Its fits are numbered among all those of the process.
+    """The one trainer of a patched model. Its fits share a directory with all those of the process.
 
     The model holds it, so that the two die together. Keras's saving passes it by, and a copy of the model has none.
     """
@@ -50,24 +52,27 @@ class KeptTrainer(SafeTrainer):
         return self._ours(name)(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _series(self, given: FitArguments) -> Iterator[Series]:
-        work = work_of(given)
-        with self.router.numbering.next_fit(is_short=work <= self._quick_work) as number:
-            options = self._checkpoints
-            if number is None and options.directory:
-                options = dataclasses.replace(options, directory=None, saves_in_an_emergency=False)
-            with Series.open(options, number or 1, self._last_ending, given.runner.workers) as series:
-                yield series
-                if not series.resuming:
-                    self._quick_work = self.router.numbering.short_work(work, costs.seconds_of_training())
+    def _turn(self, given: FitArguments) -> Iterator[Turn]:
+        ledger, work = self.router.ledger, short_fits.work_of(given)
+        if ledger is not None and (is_covered() or short_fits.is_left_out(ledger, work <= self._quick_work)):
+            ledger = Ledger(dataclasses.replace(ledger.options, directory=None, saves_in_an_emergency=False))
+        with (ledger or self._ledger).turn(given.runner.workers) as turn:
+            yield turn
+            if not turn.series.resuming:
+                self._quick_work = short_fits.short_work(work, costs.seconds_of_training())
 
 
 class Router:
     """The trainers of one patch, and the choice between them and Keras."""
 
-    def __init__(self, options: dict[str, Any], journal: Journal) -> None:
+    def __init__(self, options: dict[str, Any], journal: Journal, *, by_command: bool = False) -> None:
         self.options, self._journal = options, journal
-        self.numbering = Numbering(options.get("checkpoint_dir"))
+        saving = checkpoint_options(**{name: options[name] for name in _OF_CHECKPOINTS if name in options})
+        self.ledger = (
+            Ledger(dataclasses.replace(saving, given_as="flags" if by_command else "arguments"), is_a_script=True)
+            if saving.directory
+            else None
+        )
         self._models: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
         self._pid = os.getpid()
 
@@ -80,6 +85,8 @@ class Router:
         for model in list(self._models.values()):
             vars(model).pop(_ATTRIBUTE, None)
         self._models.clear()
+        if self.ledger:
+            self.ledger.close()
 
     def _call(self, model: keras.Model, name: str, args: Any, kwargs: Any) -> Any:
         args, kwargs = [_rewindable(each) for each in args], {key: _rewindable(each) for key, each in kwargs.items()}

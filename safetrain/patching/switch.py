@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 from typing import TYPE_CHECKING, Any
 
 from safetrain import metal, packages
@@ -22,13 +23,13 @@ class Patch:
     It imports nothing itself: each part begins once the program has imported what that part changes.
     """
 
-    def __init__(self, options: dict[str, Any], journal: Journal | None = None) -> None:
-
+    def __init__(self, options: dict[str, Any], journal: Journal | None = None, *, by_command: bool = False) -> None:
         # A script that patches for itself keeps the options of the command line around it.
-        outer = _in_force[-1] if _in_force else None
+        outer = in_force()
         self._options: dict[str, Any] = {**(outer._options if outer else {}), **options}
         self._journal: Journal = journal or (outer._journal if outer else Journal())
         self._router: Router | None = None
+        self._by_command, self._turn = by_command, threading.Lock()
         self._undo = contextlib.ExitStack()
         self.curing: Curing = outer.curing if outer else Curing(self._options.get("memory_limit", "auto"))
         if outer is None:
@@ -65,24 +66,33 @@ class Patch:
         for package in packages.KERAS:
             self._undo.callback(when_imported(package, functools.partial(divert, package)))
 
-    def _route(self, model: Any, name: str) -> Any:
+    def router(self) -> "Router":
+        """Return the router, which is made only now, since TensorFlow may have been half imported when Keras was."""
         if self._outer in _in_force:
-            return self._outer._route(model, name)
-        if self._router is None:  # only now, since TensorFlow may have been half imported when Keras was
-            from safetrain.patching.router import Router
+            return self._outer.router()
+        with self._turn:
+            if self._router is None:
+                from safetrain.patching.router import Router
 
-            self._router = Router(self._options, self._journal)
-        return self._router.route(model, name)
+                self._router = Router(self._options, self._journal, by_command=self._by_command)
+        return self._router
+
+    def _route(self, model: Any, name: str) -> Any:
+        return self.router().route(model, name)
 
 
 _in_force: list[Patch] = []
+
+
+def in_force() -> Patch | None:
+    return _in_force[-1] if _in_force else None
 
 
 def patch(**trainer_options: Any) -> Patch:
     """Cure TensorFlow's leaks, and send Keras's `fit`, `evaluate`, `predict` and `*_on_batch` to safetrain from now on.
 
     Each model gets one `SafeTrainer` with these options, which dies with it. A call that safetrain can't serve goes to
-    Keras's own method, and a line says so. With `checkpoint_dir`, the process's fits are saved and resumed in order.
+    Keras's own method, and a line says so. With `checkpoint_dir`, the process's fits are saved and resumed.
     """
     metal.refuse_broken_install()
     import keras

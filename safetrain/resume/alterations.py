@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safetrain._private import models
+from safetrain.resume.comparison import Match
 from safetrain.resume.python_state import STEP, PythonState
 from safetrain.resume.recompiling import Recompiling
 from safetrain.resume.run import Run
@@ -19,9 +20,9 @@ class Alterations:
     `on_train_begin`, which a resumed run calls too.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, is_saved: bool) -> None:
         self._run = run
-        self.python, self._recompiling = PythonState(run), Recompiling(run)
+        self.python, self._recompiling = PythonState(run, is_saved=is_saved), Recompiling(run, is_saved=is_saved)
         self._as_traced: dict[int, dict[str, Any]] = {}  # by the runner's number, the oldest first
         self._first_flags: list[dict[str, bool] | None] = []
 
@@ -73,10 +74,10 @@ class Alterations:
             self.python.restore({STEP: each["values"]} if each["values"] else {})
             self._run.active[each["runner"]].trace_now(anew=True)
 
-    def restore(self, state: dict[str, Any]) -> list[str]:
+    def restore(self, state: dict[str, Any], match: Match) -> list[str]:
         """Put back the state of the checkpoint's moment, and name whatever had no place."""
         self._recompiling.set_flags(state.get("alterations", {}).get("flags"))
-        return self.python.restore(state.get("python", {}))
+        return self.python.restore(state.get("python", {}), match)
 
     @contextlib.contextmanager
     def _tracing(self, number: int, is_first: bool) -> Iterator[None]:

@@ -2,7 +2,11 @@
 
 import collections
 import copy
+import inspect
 import io
+import itertools
+import operator
+import os
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -11,13 +15,18 @@ import tensorflow as tf
 
 from safetrain.fingerprints.values import checksum
 from safetrain.introspection.generators import get_state, set_state
+from safetrain.introspection.libraries import is_followed
 from safetrain.introspection.lookups import put
-from safetrain.introspection.reach import Reach
-from safetrain.introspection.walk import VARIABLES, Path, Slot, has_random_state
-from safetrain.variables import assign, describe, view
+from safetrain.introspection.reach import COMPARED_WHOLE, Reach, is_a_handle
+from safetrain.introspection.uses import is_array_like
+from safetrain.introspection.walk import KERAS_OWNERS, VARIABLES, Path, Slot, has_random_state
+from safetrain.state.tracked import refill
+from safetrain.variables import assign, describe, raw, variables_of, view
 
 Stored = list[dict[str, Any]]
 
+_SEQUENCE_ITERATORS: tuple[Any, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
+_ROWS_OF_A_FRAME = _MOST_KEYS = 1024
 _COST_OF_AN_ARRAY = 4096  # each is a file in the checkpoint
 
 
@@ -28,7 +37,7 @@ class Found(NamedTuple):
     lost: list[Path]
     """What has changed, or may have, and can't be stored."""
     made_late: list[Any]
-    """The lost objects that had nothing in their place at the start, such as a file that step 0 opens."""
+    """The lost objects that had nothing in their place at the start, such as a variable that step 0 makes."""
 
 
 class _Mark(NamedTuple):
@@ -36,6 +45,8 @@ class _Mark(NamedTuple):
 
     identity: int
     content: Any
+    parts: int | dict[Any, int | None] | None = None
+    """The length of a plain list, or the checksum of each item of a plain dict."""
 
 
 class Changes:
@@ -43,16 +54,21 @@ class Changes:
 
     Args:
         walk: Returns the root's reach as it is now.
-        counts: Tells which of its slots are this root's business.
     """
 
-    def __init__(self, walk: Callable[[], Reach], counts: Callable[[Slot], bool] = lambda _: True) -> None:
-        self._walk, self._counts = walk, counts
+    def __init__(self, walk: Callable[[], Reach]) -> None:
+        self._walk = walk
         self._marks = self.marks()
         self._ever_changed: set[Path] = set()
 
     def marks(self) -> dict[Path, _Mark]:
-        return {path: _Mark(id(slot.value), _content(slot)) for path, slot in self._walk().slots.items()}
+        return {path: _Mark(id(slot.value), _content(slot), _parts(slot)) for path, slot in self._walk().slots.items()}
+
+    def slots(self) -> list[Slot]:
+        return list(self._walk().slots.values())
+
+    def assume_changed(self, has_changed: Callable[[Slot], bool]) -> None:
+        self._ever_changed.update(slot.path for slot in self.slots() if has_changed(slot))
 
     def ignore_changes_since(self, earlier: dict[Path, _Mark]) -> None:
         """Leave out of checkpoints what has changed since the `earlier` marks. A resumed run will change it again."""
@@ -63,32 +79,42 @@ class Changes:
 
     def collect(self, tracked: Collection[int], most_bytes: int) -> Found:
         """Return copies of the changed values."""
-        found = Found([], [], [])
+        found, dropped = Found([], [], []), set[Path]()
         slots = self._walk().slots
         for path, slot in slots.items():
             mark, value = self._marks.get(path), slot.value
             is_saved_elsewhere = id(value) in tracked and mark is not None and mark.identity == id(value)
-            if is_saved_elsewhere or not self._counts(slot):
+            if is_saved_elsewhere or any(each.path in dropped for each in slot.ancestors()):
                 continue
-            # Nothing shows how far an iterator has come.
-            is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not slot.is_entered
-            if is_iterator or mark is None or mark.content != _content(slot) or path in self._ever_changed:
+            if mark is None or mark.content != _content(slot) or path in self._ever_changed:
                 self._ever_changed.add(path)
                 entry = _entry(slot, mark)
-                if entry is None or (size := _nbytes(entry["value"])) > most_bytes:
+                if entry is not None and (size := _nbytes(entry["value"])) <= most_bytes:
+                    most_bytes -= size
+                    found.stored.append(copy.deepcopy(entry))
+                    continue
+                dropped.add(path)
+                if entry is not None or not (_is_no_state(value, tracked) or _is_a_librarys_cache(slot)):
                     found.lost.append(path)
                     if entry is None and (mark is None or isinstance(mark.content, int)):
                         found.made_late.append(value)
-                else:
-                    most_bytes -= size
-                    found.stored.append(copy.deepcopy(entry))
         return found
 
-    def restore(self, stored: Stored) -> list[Path]:
-        """Put stored changes back, and return the paths of those that have no place here."""
-        slots = self._walk().slots if stored else {}
-        self._ever_changed.update(tuple(entry["path"]) for entry in stored)
-        return [tuple(entry["path"]) for entry in stored if not _restore(entry, slots)]
+    def restore(self, stored: Stored, *, is_underway: bool = False) -> list[Path]:
+        """Put stored changes back, and return the paths of those that have no place here.
+
+        Args:
+            is_underway: Whether these very objects have been through the saved part of the fit.
+        """
+        slots, missing = self._walk().slots if stored else {}, []
+        for entry in stored:
+            self._ever_changed.add(path := tuple(entry["path"]))
+            if is_underway and path in self._marks:
+                self._marks[path] = self._marks[path]._replace(parts=None)
+            present = slots[path].value if path in slots else None
+            value = _with_present_part(copy.deepcopy(entry), present, self._marks.get(path))
+            missing += [path] * (not _restore(path, value, entry["as"], slots))
+        return missing
 
 
 def _content(slot: Slot) -> Any:
@@ -101,6 +127,12 @@ def _content(slot: Slot) -> Any:
         return "variable", checksum(view(value)) if value.dtype != tf.resource else None
     if slot.is_entered and not callable(value):
         return type(value), len(value) if isinstance(value, (list, tuple, collections.deque)) else None
+    if isinstance(value, Iterator) and not is_a_file(value):
+        return "iterator", _progress(value)
+    if isinstance(value, (list, dict, set, collections.deque)):  # too long to go through
+        return _Same(value), len(value)
+    if is_array_like(value) and hasattr(value, "iloc"):
+        return _Same(value), value.shape, checksum(value.tail(_ROWS_OF_A_FRAME).to_numpy(dtype=str))
     return _Same(getattr(value, "__func__", value))
 
 
@@ -114,24 +146,60 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
+def _parts(slot: Slot) -> int | dict[Any, int | None] | None:
+    if slot.checksum is None or type(slot.value) not in (list, dict):
+        return None
+    if isinstance(slot.value, list):
+        return len(slot.value)
+    return (
+        {key: checksum(each, COMPARED_WHOLE) for key, each in slot.value.items()}
+        if len(slot.value) <= _MOST_KEYS
+        else None
+    )
+
+
+def _older_part(value: Any, mark: _Mark) -> int | list[Any] | None:
+    """Return how much of a list, or which keys of a dict, the fit has left as it found them."""
+    if isinstance(mark.parts, int):
+        return mark.parts if checksum(value[: mark.parts], COMPARED_WHOLE) == mark.content else None
+    if mark.parts is None or not mark.parts.keys() <= value.keys():
+        return None
+    return [key for key, then in mark.parts.items() if checksum(value[key], COMPARED_WHOLE) == then]
+
+
+def _with_present_part(entry: dict[str, Any], present: Any, mark: _Mark | None) -> Any:
+    """Return a stored list or dict with this run's older part. The script around the fit may have changed."""
+    value, older = entry["value"], entry.get("older")
+    if older is None or mark is None or mark.parts is None or type(present) is not type(value):
+        return value
+    if isinstance(mark.parts, int):
+        return [*present[: mark.parts], *value[older:]]
+    own = {key: each for key, each in value.items() if key not in older}
+    return {key: present[key] for key in mark.parts if key in present} | own
+
+
 def _entry(slot: Slot, mark: _Mark | None) -> dict[str, Any] | None:
     value, path = slot.value, list(slot.path)
     if slot.checksum is not None:
         # Others may hold the same list or array, and must then see the change too.
         is_same_object = mark is not None and mark.identity == id(value)
-        return {"path": path, "value": value, "as": "tensor" if tf.is_tensor(value) else "in place" * is_same_object}
+        older = _older_part(value, mark) if mark and is_same_object else None
+        return {"path": path, "value": value, "as": "in place" * is_same_object, "older": older}
+    if is_a_file(value) and not value.closed and value.writable() and isinstance(getattr(value, "name", None), str):
+        return {"path": path, "value": [value.name, "a" + "b" * ("b" in value.mode)], "as": "file"}
     if mark is None or not isinstance(mark.content, tuple):
         return None
     if has_random_state(value) and mark.content[0] == "generator":
         return {"path": path, "value": get_state(value), "as": "generator"}
     if isinstance(value, VARIABLES) and mark.content[0] == "variable":
         return {"path": path, "value": view(value), "as": "variable"}
+    if isinstance(value, (itertools.count, *_SEQUENCE_ITERATORS)) and mark.identity == id(value):
+        return {"path": path, "value": _progress(value), "as": "iterator"}
     return None
 
 
-def _restore(entry: dict[str, Any], slots: dict[Path, Slot]) -> bool:
-    path, value, how = tuple(entry["path"]), copy.deepcopy(entry["value"]), entry["as"]
-    present = slots[path].value if path in slots else None
+def _restore(path: Path, value: Any, how: str, slots: dict[Path, Slot]) -> bool:
+    present: Any = slots[path].value if path in slots else None
     if how == "generator":
         if fits := has_random_state(present):
             set_state(present, value)
@@ -140,22 +208,53 @@ def _restore(entry: dict[str, Any], slots: dict[Path, Slot]) -> bool:
         if fits := isinstance(present, VARIABLES) and describe(present) == describe(value):
             assign(present, value)
         return fits
-    if how == "in place" and _refill(present, value):
+    if how == "iterator":
+        if fits := isinstance(present, Iterator) and isinstance(done := _progress(present), (int, float)):
+            collections.deque(itertools.islice(present, max(0, round(value - done))), 0)
+        return fits
+    if how == "file":  # which the callback opened in a step that won't come again
+        if is_a_file(present) or not os.path.exists(value[0]):
+            return is_a_file(present)
+        value = open(value[0], "ab" if "b" in value[1] else "a")  # noqa: SIM115
+    if how == "in place" and refill(present, value):
         return True
-    value = tf.constant(value) if how == "tensor" else value
+    value = tf.constant(value) if how == "tensor" else value  # as format 2 has one
     return path[:-1] in slots and slots[path[:-1]].is_entered and put(slots[path[:-1]].value, path[-1], value)
 
 
-def _refill(present: Any, value: Any) -> bool:
-    if isinstance(present, np.ndarray) and isinstance(value, np.ndarray):
-        if fits := present.shape == value.shape and present.dtype == value.dtype and present.flags.writeable:
-            present[...] = value
-        return fits
-    if type(present) is not type(value) or not hasattr(present, "clear"):
-        return False
-    present.clear()
-    (present.update if isinstance(present, (dict, set)) else present.extend)(value)
-    return True
+def _progress(iterator: Any) -> Any:
+    """Return something that changes as an iterator moves on. For a count or a sequence, it is a rising number."""
+    if isinstance(iterator, itertools.count):
+        start, _, step = repr(iterator)[6:-1].partition(", ")
+        return float(start) / float(step or 1) if float(step or 1) else 0.0
+    if isinstance(iterator, _SEQUENCE_ITERATORS):
+        return -operator.length_hint(iterator)
+    if inspect.isgenerator(iterator):
+        frame = iterator.gi_frame
+        return frame and (frame.f_lasti, [checksum(each, 0) or id(each) for each in frame.f_locals.values()])
+    return object()  # nothing shows how far it has come
+
+
+def is_a_file(value: Any) -> bool:
+    return isinstance(value, io.IOBase)
+
+
+def _is_a_librarys_cache(slot: Slot) -> bool:
+    holder = slot.parent.value if slot.parent else None
+    return str(slot.path[-1]).startswith("_") and not (isinstance(holder, dict) or is_followed(holder))
+
+
+def _is_no_state(value: Any, tracked: Collection[int]) -> bool:
+    """Tell whether a callback that has made an object would lose nothing in making it again."""
+    if isinstance(value, KERAS_OWNERS):  # as a model that shows an inner layer's outputs
+        return all(id(raw(each)) in tracked for each in variables_of(value))
+    if isinstance(value, (list, tuple, dict)):
+        items = list(value.values() if isinstance(value, dict) else value)
+        return bool(items) and all(_is_no_state(each, tracked) for each in items)
+    is_a_function = (inspect.isroutine(value) or isinstance(value, np.ufunc)) and not is_followed(value)
+    return (
+        is_a_function or (is_a_handle(value) and not inspect.isgenerator(value)) or isinstance(value, tf.data.Dataset)
+    )
 
 
 def _nbytes(value: Any) -> int:

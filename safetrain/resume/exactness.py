@@ -12,8 +12,8 @@ from safetrain.messages import warn
 from safetrain.resume.run import Run
 
 
-def warn_inexact(reason: str) -> None:
-    warn(f"This fit can be resumed, but not exactly: {reason}.")
+def warn_inexact(reason: str, what: str = "fit") -> None:
+    warn(f"This {what} can be resumed, but not exactly: {reason}.")
 
 
 def at_the_start(run: Run, read_by_callbacks: Sequence[tf.data.Dataset]) -> Iterator[str]:
@@ -37,6 +37,13 @@ def at_the_start(run: Run, read_by_callbacks: Sequence[tf.data.Dataset]) -> Iter
 def at_a_save(run: Run, python: dict[str, Any]) -> Iterator[str]:
     """Yield what shows only in the changes of Python state that a checkpoint is to hold."""
     yield from filter(None, (source.why_inexact(has_changed=name in python) for name, source in run.sources.items()))
+
+
+def data_order(run: Run) -> dict[str, Any]:
+    """Return a checkpoint's entries on the order of the data. Another one makes a resume inexact, but no other run."""
+    identities = [source.identity() for source in run.sources.values()]
+    seeds = [seeds for each in identities for seeds in each.shuffle_seeds]
+    return {"orders": [each.order for each in identities], "shuffle seeds": seeds}
 
 
 def on_resuming(run: Run, saved: dict[str, Any], present: dict[str, Any], *, is_underway: bool) -> Iterator[str]:

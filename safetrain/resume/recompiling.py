@@ -1,5 +1,6 @@
 """A model that a callback freezes, unfreezes or compiles again in mid-fit, and how a resumed run gets the same."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -16,7 +17,7 @@ from safetrain.state.archive import check_storable
 class Recompiling:
     """The `trainable` flags and the arguments of `compile`, as they were after `on_train_begin`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, is_saved: bool) -> None:
         self._model = run.runner.model
         self._edition = editions.of(self._model)
         self._callbacks = list(filter(runs_users_code, run.callbacks.callbacks))
@@ -27,7 +28,8 @@ class Recompiling:
         self._arguments = models.compile_arguments(self._model)
         self._described = self._edition.compilation(self._model)
         self._description: dict[str, Any] | None = None
-        self._known = self._find_known() if self._model is not None and self._callbacks else {}
+        if is_saved:  # now, before a callback has changed what it holds
+            _ = self._known
 
     def flags(self) -> dict[str, bool] | None:
         """Return each layer's and each weight's flag, or None if none has ever changed."""
@@ -82,8 +84,11 @@ class Recompiling:
 
         return {name: make(name, how) for name, how in description.items()}
 
-    def _find_known(self) -> dict[str, Any]:
-        """Return the optimizers, losses, metrics, functions and classes that a resumed run will have too."""
+    @functools.cached_property
+    def _known(self) -> dict[str, Any]:
+        """The optimizers, losses, metrics, functions and classes that a resumed run will have too."""
+        if self._model is None or not self._callbacks:
+            return {}
         known = {f"argument {number}": leaf for number, leaf in enumerate(nests.flatten(self._arguments)[0])}
         layers = set(map(id, self._parts().values()))
         for callback in self._callbacks:

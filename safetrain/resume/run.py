@@ -29,7 +29,8 @@ class Run:
     epochs: range
     settings: dict[str, Any]
     """The arguments that a resumed run must share with the first."""
-    seed: int
+    validation: dict[str, Any]
+    """Those that say when it validates, and on how much."""
 
     @property
     def runner(self) -> Runner:

@@ -1,17 +1,15 @@
 """One fit's files in the checkpoint directory."""
 
-import contextlib
 import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
-from safetrain.distribute.workers import Workers
+from safetrain.resume.comparison import Match
 from safetrain.resume.schedule import Schedule
 from safetrain.state.archive import Archive
-from safetrain.state.locks import DirectoryLock
-from safetrain.state.store import Store
+from safetrain.state.store import Store, writable_directory
 
 
 @dataclass(frozen=True)
@@ -20,41 +18,40 @@ class CheckpointOptions:
 
     directory: Path | None
     schedule: Schedule
-    resume: bool
+    resume: bool | Literal["anyway"]
     saves_in_an_emergency: bool = True
+    given_as: Literal["flags", "arguments"] | None = "arguments"
+    """The form in which the user could change `resume`, for advice."""
+
+
+def checkpoint_options(
+    checkpoint_dir: Any = None, checkpoint_every: Any = "epoch", resume: Any = True
+) -> CheckpointOptions:
+    """Check the arguments of these names, and make the directory."""
+    if isinstance(resume, str) and resume != "anyway":
+        raise ValueError(f'`resume` must be True, False or "anyway", but is {resume!r}.')
+    schedule = Schedule.parse(checkpoint_every)
+    directory = None if checkpoint_dir is None else writable_directory("checkpoint_dir", checkpoint_dir)
+    return CheckpointOptions(directory, schedule, "anyway" if resume == "anyway" else bool(resume))
 
 
 @dataclass(frozen=True)
 class Series:
-    """The checkpoints of a trainer's first, second or later fit, as they were when that fit began."""
+    """The checkpoints of one fit or loop, as they were when it began."""
 
     name: str
-    options: CheckpointOptions
     store: Store | None = None
-    """None without a `checkpoint_dir`."""
-    found: Archive | None = None
-    """The newest sound checkpoint. Even one that is to be replaced must be this run's."""
-    follows: str | None = None
-    """How the trainer's previous fit ended."""
-
-    @classmethod
-    @contextlib.contextmanager
-    def open(cls, options: CheckpointOptions, number: int, follows: str | None, workers: Workers) -> Iterator["Series"]:
-        """Lock the directory for the length of the block, and look for a checkpoint of fit `number`."""
-        name = f"fit{number}"
-        if options.directory is None:
-            yield cls(name, options)
-            return
-        with contextlib.ExitStack() as stack:
-            if workers.is_chief:
-                stack.callback(DirectoryLock.acquire(options.directory, shared_here=False).release)
-            store = Store(options.directory, name)
-            yield cls(name, options, store, store.latest(needed=options.resume), follows)
-
-    @property
-    def resuming(self) -> Archive | None:
-        """The checkpoint to go on from."""
-        return self.found if self.options.resume else None
+    """None without a directory."""
+    resuming: Archive | None = None
+    """The checkpoint to go on from."""
+    match: Match | None = None
+    """How that checkpoint's run stands to this one."""
+    run: dict[str, Any] | None = None
+    """The description that new checkpoints are to hold."""
+    replaces: bool = False
+    """Whether its first checkpoint is to take the place of those that are there."""
+    was_left: bool = False
+    """Whether Ctrl-C ended it, and the script then went on."""
 
     def emergency_store(self) -> Store:
         """Return a store in a new folder. The working directory comes first, as the temporary one may be in memory."""

@@ -9,43 +9,86 @@ import json
 import re
 import sys
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from safetrain.errors import CheckpointError
 from safetrain.state.entries import MANIFEST, Damaged, Entries
+from safetrain.state.shared import ARRAY, Shared, write_array
 from safetrain.state.values import Encoder, decode, foreign_dtype
 
-FORMAT = 2
-Variables = Mapping[str, Iterable[tuple[str, str, np.ndarray]]]
-"""By group, each variable's name, its dtype and shape in words, and its value."""
+FORMAT = 3
+
+
+class Variable(NamedTuple):
+    """A variable, on its way into a checkpoint."""
+
+    name: str
+    kind: str
+    """Its dtype and shape, in words."""
+    value: np.ndarray
+    is_shared: bool = False
+    """Whether it is likely to be the same in the next checkpoint."""
+
+
+Variables = Mapping[str, Iterable[Variable]]
+"""The variables by group."""
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """The errors that Python raises on JSON of an unexpected structure."""
 
 _SIGNS_OF_DAMAGE = (*MALFORMED, zipfile.BadZipFile, OSError, EOFError, RuntimeError, SyntaxError)
+_SHARED = "shared/"
 _MOST_LEVELS_OF_ONE_VALUE = 50  # the manifest puts it a few levels down
 
 
-def write(file: IO[bytes], state: Mapping[str, Any], variables: Variables) -> None:
-    """Write plain values, and variables one at a time, so that there is never a second copy of them all."""
+def write(
+    file: IO[bytes], state: Mapping[str, Any], variables: Variables, shared: Shared, copies: Collection[str] = ()
+) -> None:
+    """Write plain values, and variables one at a time, so that there is never a second copy of them all.
+
+    Args:
+        copies: The names of the shared files that `state` refers to.
+    """
+    used: dict[str, tuple[int, ...]] = {}
     with zipfile.ZipFile(file, "w") as archive:
 
         def put(array: np.ndarray) -> str:
-            entry = f"arrays/{len(archive.infolist())}.npy"
-            with archive.open(entry, "w", force_zip64=True) as opened:
-                np.lib.format.write_array(opened, array, allow_pickle=False)
+            # EarlyStopping's best weights hold the frozen ones once more.
+            if array.shape in used.values() and (name := shared.name_of(array)) in used:
+                return _SHARED + name
+            write_array(archive, entry := f"arrays/{len(archive.infolist())}.npy", array)
             return entry
 
-        encoder = Encoder(put)
+        def share(array: np.ndarray) -> str:
+            shared.put_array(name := shared.name_of(array), array)
+            used[name] = array.shape
+            return _SHARED + name
+
         stored = {
-            group: [{"name": name, "is": kind, "value": encoder.array(value)} for name, kind, value in listed]
+            group: [
+                {
+                    "name": each.name,
+                    "is": each.kind,
+                    "value": Encoder(share if each.is_shared else put).array(each.value),
+                }
+                for each in listed
+            ]
             for group, listed in variables.items()
         }
-        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "state": encoder.encode(state), "variables": stored}))
+        manifest = {"state": Encoder(put).encode(state), "variables": stored, "shared": [*used, *copies]}
+        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, **manifest}))
+
+
+def manifest_of(path: Path) -> dict[str, Any]:
+    """Return a checkpoint's manifest as it is stored, without a look at its arrays. It raises as `Archive` does."""
+    with _opened(path) as entries:
+        manifest = entries.manifest()
+        _checked_format(manifest["format"], path)
+        return manifest
 
 
 def check_storable(value: Any) -> None:
@@ -63,10 +106,10 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _opened(path) as entries:
-            manifest = entries.manifest()
+        with _opened(path) as own:
+            manifest, entries = own.manifest(), _Arrays(own, path)
             self.format: int = _checked_format(manifest["format"], path)
-            entries.verify()
+            own.verify()
             self.state: dict[str, Any] = decode(manifest["state"], entries.array)
             self.variables: dict[str, list[dict[str, Any]]] = manifest["variables"]
             lists = (
@@ -87,13 +130,52 @@ class Archive:
         """For each pair of a target and one of `variables`, call `take(target, value)`."""
         try:
             with open(self.path, "rb") as file:
-                entries = Entries(file)
+                entries = _Arrays(Entries(file), self.path)
                 for target, stored in wanted:
                     take(target, decode(stored["value"], entries.checked_array))
         except (OSError, zipfile.BadZipFile, Damaged) as error:
             raise CheckpointError(
                 f"{self.path} could be read a moment ago, and now can't: {error}. Run again."
             ) from error
+
+
+class _Arrays:
+    """The arrays of a checkpoint: its own entries, and those that it shares. Each of the latter is a zip of one."""
+
+    def __init__(self, own: Entries, path: Path) -> None:
+        self._own, self._shared = own, Shared(path.parent)
+        self._verified: set[str] = set()
+        self._read: dict[str, np.ndarray] = {}  # so that naming one many times allocates it once
+
+    def header(self, entry: str) -> tuple[np.dtype, tuple[int, ...]]:
+        with self._holder(entry, verify=True) as (entries, name):
+            return entries.header(name)
+
+    def array(self, entry: str) -> np.ndarray:
+        if not entry.startswith(_SHARED):
+            return self._own.array(entry)
+        if entry not in self._read:
+            with self._holder(entry, verify=True) as (entries, name):
+                self._read[entry] = entries.array(name)
+        return self._read[entry]
+
+    def checked_array(self, entry: str) -> np.ndarray:
+        with self._holder(entry, verify=False) as (entries, name):
+            return entries.checked_array(name)
+
+    @contextlib.contextmanager
+    def _holder(self, entry: str, *, verify: bool) -> Iterator[tuple[Entries, str]]:
+        if not entry.startswith(_SHARED):
+            yield self._own, entry
+            return
+        if not (path := self._shared.path(entry.removeprefix(_SHARED))).exists():
+            raise Damaged(f"it needs {path}, which holds weights that don't change. Copy the whole directory")
+        with open(path, "rb") as file:
+            entries = Entries(file)
+            if verify and entry not in self._verified:
+                entries.verify()
+                self._verified.add(entry)
+            yield entries, ARRAY
 
 
 @contextlib.contextmanager
@@ -127,7 +209,7 @@ def _checked_format(number: Any, path: Path) -> int:
     return number
 
 
-def _checked_size(stored: dict[str, Any], entries: Entries) -> int:
+def _checked_size(stored: dict[str, Any], entries: _Arrays) -> int:
     """Check a variable's value against the manifest, so that assigning it can't fail, and return its bytes."""
     value = stored["value"]
     if value["$"] == "array":

@@ -1,38 +1,50 @@
-"""Tracked state into a checkpoint and back, and `Checkpoint`, for a loop that stays the user's."""
+"""Tracked state into a checkpoint, and back."""
 
-import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from safetrain import arguments
 from safetrain._private import editions
-from safetrain.errors import CheckpointError
+from safetrain._private.editions.behaviour import SETTING
 from safetrain.introspection.generators import get_state, set_state
-from safetrain.memory import report_progress
-from safetrain.messages import warn
 from safetrain.state import contents
-from safetrain.state.archive import Archive, check_storable
-from safetrain.state.locks import DirectoryLock
-from safetrain.state.store import LOOP, Store, series_in, writable_directory
-from safetrain.state.tracked import Tracked, check_track
-from safetrain.variables import assign, describe, global_seed_state, name_of, raw, variables_of, view
+from safetrain.state.archive import Archive, Variable, check_storable
+from safetrain.state.shared import Span
+from safetrain.state.store import Store
+from safetrain.state.tracked import Tracked
+from safetrain.variables import assign, describe, name_of, nbytes, raw, variables_of, view
+
+Pairs = list[tuple[Any, dict[str, Any]]]
+"""Variables, each with its entry in a checkpoint's manifest."""
+
+_LEAST_SHARED_ARRAY, _LEAST_SHARED_IN_ALL = 16 << 10, 1 << 20
 
 
-def save(store: Store, tracked: Tracked, state: Mapping[str, Any], *, alone: bool = False) -> Path:
+def save(
+    store: Store, tracked: Tracked, state: Mapping[str, Any], copies: Mapping[str, Span] = {}, *, alone: bool = False
+) -> Path:
     groups = _groups(tracked)
+    optimized = [tracked.optimized(optimizer) for optimizer in tracked.optimizers.values()]
     own = {
         "objects": [get_state(item) for item in tracked.objects.values()],
-        "optimized": [tracked.optimized(optimizer) for optimizer in tracked.optimizers.values()],
+        "optimized": optimized,
         "models": contents.record(tracked, groups),
     }
     names = {name: list(map(name_of, group)) for name, group in groups.items()}
     for number, optimizer in enumerate(tracked.optimizers.values(), 1):
         names[f"optimizer {number}"] = editions.optimizer(optimizer).names()
-    return store.write({**state, **own}, {name: _values(names[name], groups[name]) for name in groups}, alone=alone)
+    frozen = _frozen(tracked.all_weights, {position for each in optimized for position in each or ()})
+    variables = {name: _values(names[name], group, frozen) for name, group in groups.items()}
+    return store.write({**state, **own}, variables, copies, alone=alone)
+
+
+def save_ending(store: Store, tracked: Tracked, positions: Sequence[int]) -> None:
+    """Keep the weights at these positions, which have changed since a fit's last checkpoint."""
+    weights = list(map(tracked.all_weights.__getitem__, positions))
+    store.write_ending(positions, _values(list(map(name_of, weights)), weights, ()))
 
 
 def read_along(tracked: Tracked) -> None:
@@ -43,27 +55,57 @@ def read_along(tracked: Tracked) -> None:
                 view(variable)
 
 
-def mismatch(saved: Archive, tracked: Tracked) -> str | None:
-    """Say how the stored variables differ from the tracked ones, after building optimizers that were built then."""
+def mismatch(saved: Archive, tracked: Tracked, *, weights_only: bool = False) -> str | None:
+    """Say how the stored variables differ from the tracked ones, after building optimizers that were built then.
+
+    Metrics make no difference.
+    """
+    if fault := _group_mismatch("weights", saved, tracked.all_weights):
+        return fault
+    for optimizer, positions in zip(tracked.optimizers.values(), saved.state["optimized"], strict=False):
+        tracked.build(optimizer, positions)
+    if weights_only:
+        return None
     if len(saved.state["objects"]) != len(tracked.objects):
         return f"it has {len(saved.state['objects'])} objects from `track`, and this run has {len(tracked.objects)}"
     if len(saved.state["optimized"]) != len(tracked.optimizers):
         return f"it has {len(saved.state['optimized'])} optimizers, and this run has {len(tracked.optimizers)}"
-    if fault := _group_mismatch("weights", saved, tracked.all_weights):
-        return fault
-    for optimizer, positions in zip(tracked.optimizers.values(), saved.state["optimized"], strict=True):
-        tracked.build(optimizer, positions)
-    return next(filter(None, (_group_mismatch(name, saved, group) for name, group in _groups(tracked).items())), None)
+    groups = (_group_mismatch(name, saved, group) for name, group in _groups(tracked).items() if name != "metrics")
+    return next(filter(None, groups), None)
 
 
-def load(saved: Archive, tracked: Tracked) -> None:
-    """Put back the state of a checkpoint that has no `mismatch`."""
-    groups = _groups(tracked).items()
-    saved.read(
-        (pair for name, group in groups for pair in zip(group, saved.variables.get(name, []), strict=True)), assign
-    )
-    for item, state in zip(tracked.objects.values(), saved.state["objects"], strict=True):
-        set_state(item, state)
+def load(saved: Archive, tracked: Tracked, *, keep_rates: bool = False) -> list[str]:
+    """Put back the weights, and all other state that has a place. Name the optimizers whose state has none.
+
+    Args:
+        keep_rates: Whether each optimizer keeps its present learning rate and settings.
+    """
+    groups, stored = _groups(tracked), saved.variables
+    pairs = _by_name(groups["metrics"], stored.get("metrics", []))
+    for name in ("weights", "captured"):
+        if not _group_mismatch(name, saved, groups[name]):
+            pairs += zip(groups[name], stored.get(name, []), strict=True)
+    afresh = []
+    for number, optimizer in enumerate(tracked.optimizers.values(), 1):
+        slots = _slots(saved, tracked, optimizer, number, keep_rates)
+        pairs += slots or []
+        afresh += [type(optimizer).__name__] * (slots is None)
+    saved.read(pairs, assign)
+    if len(tracked.objects) == len(saved.state["objects"]):
+        for item, state in zip(tracked.objects.values(), saved.state["objects"], strict=True):
+            set_state(item, state)
+    return afresh
+
+
+def is_a_setting(name: str) -> bool:
+    """Tell whether an optimizer's variable is one that the program sets, such as its rate."""
+    return name.endswith("/learning_rate") or SETTING in name
+
+
+def role_of(name: str) -> tuple[str, str]:
+    """Return ("adam", "momentum") for "adam_1/dense_7_kernel_momentum"."""
+    *_, owner, own = ["", *_without_numbers(name).split("/")]
+    return owner, own.rpartition("_")[2]
 
 
 def check_objects(track: Mapping[str, Any]) -> None:
@@ -84,8 +126,48 @@ def _groups(tracked: Tracked) -> dict[str, list[Any]]:
     }
 
 
-def _values(names: list[str], variables: list[Any]) -> Iterator[tuple[str, str, np.ndarray]]:
-    return ((name, describe(each), view(each)) for name, each in zip(names, variables, strict=True))
+def _values(names: list[str], variables: list[Any], frozen: Collection[int]) -> Iterator[Variable]:
+    for name, each in zip(names, variables, strict=True):
+        yield Variable(name, describe(each), view(each), id(each) in frozen)
+
+
+def _frozen(weights: Sequence[Any], optimized: Collection[int | None]) -> set[int]:
+    """Return the ids of the weights that are worth storing once for all checkpoints."""
+    untrained = [each for at, each in enumerate(weights) if (at not in optimized if optimized else not each.trainable)]
+    large = [each for each in untrained if raw(each).shape.is_fully_defined() and nbytes(each) >= _LEAST_SHARED_ARRAY]
+    return set(map(id, large)) if sum(map(nbytes, large)) >= _LEAST_SHARED_IN_ALL else set()
+
+
+def _by_name(variables: Sequence[Any], stored: Sequence[dict[str, Any]]) -> Pairs:
+    """Pair metrics' variables with the stored ones of their names. A metric that is new to the run starts afresh."""
+    unused, pairs = list(stored), []
+    for variable in variables:
+        key = _without_numbers(name_of(variable)), describe(variable)
+        if entry := next((each for each in unused if (_without_numbers(each["name"]), each["is"]) == key), None):
+            unused.remove(entry)
+            pairs.append((variable, entry))
+    return pairs
+
+
+def _slots(saved: Archive, tracked: Tracked, optimizer: Any, number: int, keep_rates: bool) -> Pairs | None:
+    """Pair an optimizer's variables with the stored ones, unless it is of another kind or for other weights."""
+    view, stored = editions.optimizer(optimizer), saved.variables.get(f"optimizer {number}", [])
+    named = list(zip(view.names(), view.variables(), strict=True))
+    if keep_rates or len(named) != len(stored):  # a schedule has no variable
+        named = [(name, each) for name, each in named if not is_a_setting(name)]
+        stored = [each for each in stored if not is_a_setting(each["name"])]
+    is_alike = [describe(each) for _, each in named] == [each["is"] for each in stored] and (
+        saved.format == 1
+        or (
+            [role_of(name) for name, _ in named[:1]] == [role_of(each["name"]) for each in stored[:1]]
+            and saved.state["optimized"][number - 1 : number] == [tracked.optimized(optimizer)]
+        )
+    )
+    return [(each, entry) for (_, each), entry in zip(named, stored, strict=True)] if is_alike else None
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"_\d+(?=/|:|$)", "", name)
 
 
 def _group_mismatch(name: str, saved: Archive, variables: list[Any]) -> str | None:
@@ -96,67 +178,3 @@ def _group_mismatch(name: str, saved: Archive, variables: list[Any]) -> str | No
     if len(stored) != len(variables):
         return f"it has {len(stored)} variables under '{name}', and this run has {len(variables)}"
     return None
-
-
-class Checkpoint:
-    """A saver and restorer of the state of a loop that stays yours.
-
-        checkpoint = Checkpoint("run", track=[model, optimizer, rng])
-        for step in range(checkpoint.restore(), steps):
-            ...
-            checkpoint.save(step + 1)
-
-    Args:
-        track: Models, layers, optimizers, metrics, variables, random generators, and objects with `get_state()` and
-            `set_state(state)`. Models must be built; optimizers needn't be.
-    """
-
-    def __init__(self, directory: str | os.PathLike[str], track: Any) -> None:
-        self._track = check_track(track)
-        if not self._track:
-            raise ValueError("`track` is empty, so there is nothing to save. Pass [model, optimizer], for example.")
-        check_objects(self._track)
-        self._store = Store(writable_directory("directory", directory), LOOP)
-        self._lock: DirectoryLock | None = None
-        self._restored = False
-
-    def save(self, step: int) -> Path:
-        """Write a checkpoint, from which `restore()` will return `step`. The first call locks the directory."""
-        step = arguments.count("step", step.numpy() if hasattr(step, "numpy") else step, least=0)
-        if self._lock is None:
-            lock = DirectoryLock.acquire(self._store.directory, shared_here=True)
-            if not self._restored:
-                self._own_latest(needed=False)
-            self._lock = lock
-        path = save(self._store, self._tracked(), {"step": step})
-        report_progress(f"{self._store.directory}: step {step}")
-        return path
-
-    def restore(self) -> int:
-        """Put the newest checkpoint's state back, and return its step; or return 0 if there is none."""
-        if (saved := self._own_latest(needed=True)) is None:
-            if series_in(directory := self._store.directory):
-                warn(
-                    f"{directory} holds the checkpoints of a `fit` and none of a loop, so nothing is restored. To get "
-                    f"the fit's weights, call safetrain.load_weights(model, {str(directory)!r}). Give a loop its own "
-                    "directory."
-                )
-            return 0
-        load(saved, self._tracked(saved))
-        self._restored = True
-        return saved.state["step"]
-
-    def _tracked(self, saved: Archive | None = None) -> Tracked:
-        track = self._track
-        if saved and saved.format == 1:
-            track = {name: editions.of(item).as_in_format_1(item) for name, item in track.items()}
-        return Tracked.of({}, track, metrics=[], captured=[global_seed_state()])
-
-    def _own_latest(self, *, needed: bool) -> Archive | None:
-        saved = self._store.latest(needed=needed)
-        if saved and (fault := mismatch(saved, self._tracked(saved))):
-            raise CheckpointError(
-                f"{saved.path} doesn't fit what is tracked: {fault}. Build each model first, by calling it on a batch; "
-                "if the checkpoint is another run's, use another directory."
-            )
-        return saved

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from safetrain._private.editions import kinds
+from safetrain.state import vocabularies
 from safetrain.state.archive import Archive
 from safetrain.state.places import VariablesByPlace, by_name, by_order, given_name
 from safetrain.state.tracked import Tracked
@@ -36,6 +37,7 @@ def record(tracked: Tracked, groups: Mapping[str, Sequence[Any]]) -> list[dict[s
                 "names": [name, *filter(None, [given_name(model)])],
                 "weights": {place: addresses.get(id(raw(each))) for place, each in places.weights.items()},
                 "extras": {place: addresses.get(id(raw(each))) for place, each in places.extras.items()},
+                "vocabularies": vocabularies.of(model),
             }
         return places
 
@@ -56,6 +58,8 @@ class StoredModel:
     names: list[str]
     weights: dict[str, Address | None]
     extras: dict[str, Address | None]
+    vocabularies: list[str] | None = None
+    """Older formats lack them."""
 
 
 def stored_models(saved: Archive) -> list[StoredModel] | None:
@@ -73,7 +77,12 @@ def stored_models(saved: Archive) -> list[StoredModel] | None:
     if saved.format == 1:
         return None
     return [
-        StoredModel([str(name), *map(str, others)], dict(addresses(each["weights"])), dict(addresses(each["extras"])))
+        StoredModel(
+            [str(name), *map(str, others)],
+            dict(addresses(each["weights"])),
+            dict(addresses(each["extras"])),
+            list(map(str, each["vocabularies"])) if "vocabularies" in each else None,
+        )
         for each in saved.state["models"]
         for name, *others in [each["names"]]
     ]
@@ -111,7 +120,10 @@ def find(model: Any, name: str | None, saved: Archive, stored: list[StoredModel]
         )
     if not fits:
         raise ModelMismatch(min(faults, key=lambda fault: fault[0])[1] + _advice(model, places, saved))
-    return next(iter(fits.values()))[1]
+    found, match = next(iter(fits.values()))
+    if other_words := vocabularies.difference(found.vocabularies, model):
+        raise ModelMismatch(other_words)
+    return match
 
 
 def _pair(places: VariablesByPlace, stored: StoredModel, saved: Archive) -> Match:

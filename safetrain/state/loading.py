@@ -1,7 +1,6 @@
 """`load_weights`: a checkpoint's weights into a model, with no data and no `fit`."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +11,16 @@ import tensorflow as tf
 
 from safetrain._private import editions
 from safetrain._private.editions import kinds
-from safetrain._private.editions.behaviour import SETTING
 from safetrain.errors import CheckpointError
 from safetrain.messages import tell, warn
 from safetrain.state import contents
 from safetrain.state.archive import MALFORMED, Archive
+from safetrain.state.checkpoints import is_a_setting, role_of
 from safetrain.state.contents import Address, Match, ModelMismatch
+from safetrain.state.entries import Damaged
 from safetrain.state.places import VariablesByPlace
+from safetrain.state.record import RunRecord
+from safetrain.state.shared import Shared
 from safetrain.state.store import LOOP, files_at, newest_sound
 from safetrain.variables import assign, describe, raw
 
@@ -35,7 +37,7 @@ def load_weights(model: Any, path: str | os.PathLike[str]) -> Path:
     Args:
         model: A Keras model or layer, or a `tf.Module`. Where the run had several of one architecture, a dict of them
             under the names that it knew them by, such as `{"target": model}`.
-        path: One checkpoint file, or a directory, from which the last fit's newest sound one is taken.
+        path: One checkpoint file, or a directory, from which the one that the latest run ended with is taken.
 
     Raises:
         CheckpointError: If there is no sound checkpoint, or it doesn't fit. The model is then as it was.
@@ -87,12 +89,14 @@ def _finish(model: Any, match: Match) -> None:
 def _choose(wanted: Mapping[Any, Any], series: Mapping[str, list[Path]]) -> tuple["_ParsedCheckpoint", list[Match]]:
     """Return the checkpoint to load, and each wanted model's match in it.
 
-    The fits are in order, so their newest checkpoint is taken. A loop's checkpoints have no place in that order, so
-    between a fit's and a loop's, the one that matches the models is taken.
+    The latest run's series are in order, so their newest checkpoint is taken. Those of `Checkpoint.save` have no place
+    in that order, so between such a one and a fit's, the one that matches the models is taken.
     """
-    fits = [path for name, paths in series.items() if name != LOOP for path in paths]
+    used = RunRecord.read(next(iter(series.values()))[0].parent).used
+    order = used if used and used[-1] in series else [name for name in series if name != LOOP]
+    fits = [path for name in order for path in series.get(name, ())]
     found, faults = [], []
-    for paths in filter(None, (fits, series.get(LOOP))):
+    for paths in filter(None, (fits, None if LOOP in order else series.get(LOOP))):
         source = _ParsedCheckpoint.read(newest_sound(paths))
         try:
             matches = [contents.find(model, name, source.saved, source.models) for name, model in wanted.items()]
@@ -121,6 +125,8 @@ class _ParsedCheckpoint:
     """The moving averages that a finished fit put in its weights' place, after its last checkpoint."""
     best: dict[Address, np.ndarray]
     """The best weights that EarlyStopping restored at the end of a finished fit. They outrank `averages`."""
+    ending: Archive | None
+    """The weights that a finished fit's end changed in any way. If they are kept, the two above aren't needed."""
 
     @classmethod
     def read(cls, saved: Archive) -> "_ParsedCheckpoint":
@@ -131,9 +137,10 @@ class _ParsedCheckpoint:
                 if positions and None not in positions
             }
             averages = _averages(saved, optimized)
-            ending = (averages, _best(saved)) if _is_finished(saved.state) else ({}, {})
-            return cls(saved, contents.stored_models(saved), optimized, *ending)
-        except MALFORMED as error:
+            ending = _ending(saved)
+            inferred = (averages, _best(saved)) if _is_finished(saved.state) and not ending else ({}, {})
+            return cls(saved, contents.stored_models(saved), optimized, *inferred, ending)
+        except (*MALFORMED, Damaged) as error:
             raise CheckpointError(
                 f"{saved.path} is damaged (its manifest contradicts itself: {error!r:.200}). Pass another file."
             ) from error
@@ -146,6 +153,11 @@ class _ParsedCheckpoint:
         for variable, address in match:
             if address in self.best:
                 assign(variable, self.best[address])
+        if self.ending:
+            final = dict(zip(self.ending.state["positions"], self.ending.variables["weights"], strict=True))
+            self.ending.read(
+                [(each, final[at]) for each, (group, at) in match if group == "weights" and at in final], assign
+            )
 
     def slots(self, model: Any, match: Match) -> list[_Slot] | None:
         """Pair the optimizer's variables with a stored optimizer's of its kind for the same weights, or return None."""
@@ -158,31 +170,36 @@ class _ParsedCheckpoint:
         own = [addresses.get(id(raw(variable))) for variable in trained]
         groups = [self.saved.variables[group] for group, theirs in self.optimized.items() if theirs == own]
         # Even an unbuilt optimizer has a counter, whose name begins with the optimizer's.
-        alike = [each for each in groups if set(map(_role, view.names())) <= {_role(one["name"]) for one in each}]
+        alike = [each for each in groups if set(map(role_of, view.names())) <= {role_of(one["name"]) for one in each}]
         if len(alike) != 1:
             return None
         if not view.is_built:
             view.build(trained)
         named = list(zip(view.names(), view.variables(), strict=True))
-        if [(_role(name), describe(each)) for name, each in named] != [(_role(e["name"]), e["is"]) for e in alike[0]]:
+        if [(role_of(name), describe(each)) for name, each in named] != [
+            (role_of(e["name"]), e["is"]) for e in alike[0]
+        ]:
             return None
         return [
             (variable, stored)
             for (name, variable), stored in zip(named, alike[0], strict=True)
-            if not (name.endswith("/learning_rate") or SETTING in name)
+            if not is_a_setting(name)
         ]
-
-
-def _role(name: str) -> tuple[str, str]:
-    """Return ("adam", "momentum") for "adam_1/dense_7_kernel_momentum"."""
-    *_, owner, own = ["", *re.sub(r"_\d+(?=/|$)", "", name).split("/")]
-    return owner, own.rpartition("_")[2]
 
 
 def _is_finished(state: Mapping[str, Any]) -> bool:
     """Tell whether a checkpoint is that of a finished fit. Format 1 shows this only if a callback ended the fit."""
     position = state.get("position")
     return bool(position and state.get("finished", position["stopped"] and position["step"] is None))
+
+
+def _ending(saved: Archive) -> Archive | None:
+    if not (path := Shared(saved.path.parent).ending_of(saved.path)).exists():
+        return None
+    ending, weights = Archive(path), saved.variables["weights"]
+    if [weights[at]["is"] for at in ending.state["positions"]] != [each["is"] for each in ending.variables["weights"]]:
+        raise ValueError(f"{path} holds other weights")
+    return ending
 
 
 def _averages(saved: Archive, optimized: Mapping[str, list[Address]]) -> dict[Address, dict[str, Any]]:

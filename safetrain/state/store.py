@@ -1,23 +1,29 @@
 """A series of checkpoint files in a directory: atomic, durable, and never more than the last two."""
 
 import contextlib
+import functools
 import os
 import re
 import secrets
-import sys
-from collections.abc import Mapping, Sequence
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetrain.errors import CheckpointError
 from safetrain.messages import warn
-from safetrain.state import archive
-from safetrain.state.archive import Archive, Variables
+from safetrain.state import archive, disk, record, shared
+from safetrain.state.archive import Archive, Variable, Variables
 from safetrain.state.entries import Damaged
+from safetrain.state.shared import Shared, Span
 
-LOOP = "loop"
+FIT, LOOP = "fit", "loop"
 _KEPT = 2
-_NAME = re.compile(r"safetrain-(?P<series>loop|fit(?P<fit>\d+))-(?P<number>\d{8,})\.npz")
+_NAME = re.compile(r"safetrain-(?P<series>loop\d*|fit\d+)-(?P<number>\d{8,})\.npz")
+_writing = threading.Lock()  # or one thread's save could remove what another's is about to share
 
 
 def writable_directory(name: str, directory: Any) -> Path:
@@ -42,53 +48,99 @@ def writable_directory(name: str, directory: Any) -> Path:
 
 
 class Store:
-    """One series of checkpoint files. It touches only `safetrain-<series>-<number>.npz`, and its temporary file."""
+    """One series of checkpoint files. It touches only `safetrain-<series>-<number>.npz`, and what they alone share."""
 
     def __init__(self, directory: Path, series: str) -> None:
         self.directory, self._series, self._prefix = directory, series, f"safetrain-{series}-"
+        self.shared = Shared(directory)
         self._damaged: set[Path] = set()
 
     def latest(self, *, needed: bool = True) -> Archive | None:
         """Return the newest whole checkpoint. If all are damaged and one is `needed`, that is an error."""
         return _newest_sound(self._paths(), self._damaged, "Remove it to start afresh." if needed else None)
 
-    def write(self, state: Mapping[str, Any], variables: Variables, *, alone: bool = False) -> Path:
-        """Add a checkpoint, and only then remove the older ones but the last. With `alone`, remove that one too."""
+    def write(
+        self, state: Mapping[str, Any], variables: Variables, copies: Mapping[str, Span] = {}, *, alone: bool = False
+    ) -> Path:
+        """Add a checkpoint, and only then remove the older ones but the last. With `alone`, remove that one too.
+
+        Args:
+            copies: The files to keep with it, by the names that `state` has for them.
+        """
         earlier = self._paths()
         whole = [old for old in earlier if old not in self._damaged]
         path = self.directory / f"{self._prefix}{_number(earlier[-1]) + 1 if earlier else 1:08}.npz"
-        unfinished = self.directory / f"{self._prefix}unfinished"
+        with _writing, self._explaining_failure(whole):
+            for name, span in copies.items():
+                self.shared.put_copy(name, span)
+            with disk.written_whole(path, self.directory / f"{self._prefix}unfinished") as file:
+                archive.write(file, state, variables, self.shared, copies)
+            for old in set(earlier) - set([] if alone else whole[1 - _KEPT :]):
+                disk.remove(old)
+            self._remove_what_none_shares()
+        return path
+
+    def write_ending(self, positions: Sequence[int], weights: Iterable[Variable]) -> None:
+        """Keep, beside the newest checkpoint, the weights that were set after it. Their `positions` are in that."""
+        whole = [path for path in self._paths() if path not in self._damaged]
+        state = {"objects": [], "optimized": [], "positions": positions}
+        with _writing, self._explaining_failure(whole), self.shared.adding(self.shared.ending_of(whole[-1])) as file:
+            archive.write(file, state, {"weights": weights}, self.shared)
+
+    def nbytes(self) -> int:
+        """Return the size of the series' own files."""
+        return sum(path.stat().st_size for path in self._paths())
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, whole: Sequence[Path]) -> Iterator[None]:
         try:
-            with open(unfinished, "wb") as file:
-                archive.write(file, state, variables)
-                file.flush()
-                _sync(file.fileno())
-            os.replace(unfinished, path)
-            _sync_directory(self.directory)
+            yield
         except OSError as error:
             kept = f"The last good one is {whole[-1]}." if whole else "There is no earlier one."
             raise CheckpointError(
                 f"The checkpoint couldn't be written to {self.directory}: {error.strerror}. {kept} "
                 "Free some space or mend the directory, and run again."
             ) from error
-        finally:
-            with contextlib.suppress(OSError):
-                unfinished.unlink()
-        for old in set(earlier) - set([] if alone else whole[1 - _KEPT :]):
-            _remove(old)
-        return path
+
+    def _remove_what_none_shares(self) -> None:
+        if self.shared.folder.exists():
+            with contextlib.suppress(OSError, CheckpointError):  # what can't be read now may need any of it
+                paths = [self.directory / name for name in os.listdir(self.directory) if _NAME.fullmatch(name)]
+                needed = {name for path in paths for name in _shared_by(path, path.stat().st_mtime_ns)}
+                self.shared.keep_only(needed | {self.shared.ending_of(path).name for path in paths})
 
     def _paths(self) -> list[Path]:
         return series_in(self.directory).get(self._series, [])
 
 
 def series_in(directory: Path) -> dict[str, list[Path]]:
-    """Return each series' files, oldest first. The fits come in their order, and then a loop."""
+    """Return each series' files, oldest first. The fits come in their order, and then the loops."""
     series: dict[str, list[Path]] = {}
     named = filter(None, (_NAME.fullmatch(path.name) for path in directory.glob("safetrain-*")))
-    for name in sorted(named, key=lambda name: (float(name["fit"] or "inf"), int(name["number"]))):
+    for name in sorted(named, key=lambda name: (kind_and_number(name["series"]), int(name["number"]))):
         series.setdefault(name["series"], []).append(directory / name[0])
     return series
+
+
+def series_name(kind: str, number: int) -> str:
+    return LOOP if (kind, number) == (LOOP, 1) else f"{kind}{number}"
+
+
+def kind_and_number(series: str) -> tuple[str, int]:
+    kind = series.rstrip("0123456789")
+    return kind, int(series.removeprefix(kind) or 1)
+
+
+def set_aside(directory: Path, also: Collection[str] = ()) -> Path | None:
+    """Move a directory's run into a new folder there, and return that; or None if it has no checkpoint."""
+    if not (series := series_in(directory)):
+        return None
+    folder = Path(tempfile.mkdtemp(prefix=time.strftime("earlier-%Y%m%d-%H%M%S-"), dir=directory))
+    shutil.copymode(directory, folder)
+    others = (directory / name for name in (shared.FOLDER, record.NAME, *also))
+    for path in [*(path for paths in series.values() for path in paths), *filter(Path.exists, others)]:
+        path.rename(folder / path.name)
+    return folder
 
 
 def files_at(path: Any) -> dict[str, list[Path]]:
@@ -144,27 +196,9 @@ def _number(path: Path) -> int:
     return int(path.stem.rpartition("-")[2])
 
 
-def _remove(path: Path) -> None:
-    """Remove a file if possible. On Colab's Drive it is emptied first, since the trash counts against the quota."""
-    with contextlib.suppress(OSError):  # on Windows a scanner may hold it, and the next save tries again
-        if {"MyDrive", "My Drive", "Shareddrives"} & set(path.resolve().parts):
-            os.truncate(path, 0)
-        path.unlink()
-
-
-def _sync(descriptor: int) -> None:
-    os.fsync(descriptor)
-    if sys.platform == "darwin":  # where fsync stops at the drive's cache
-        import fcntl
-
-        with contextlib.suppress(OSError):  # not every file system offers it
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-
-
-def _sync_directory(directory: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network file systems can't
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            _sync(descriptor)
-        finally:
-            os.close(descriptor)
+@functools.lru_cache(maxsize=4096)
+def _shared_by(path: Path, written_at: int) -> tuple[str, ...]:
+    try:
+        return tuple(map(str, archive.manifest_of(path).get("shared", ())))
+    except (Damaged, TypeError):
+        return ()

@@ -1,35 +1,101 @@
 """Everything that makes up a run's state, as named groups of variables and of Python objects."""
 
+import collections
+import copy
 import random
+import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from safetrain._private import editions
 from safetrain._private.editions import kinds
 from safetrain.data import nests
+from safetrain.errors import CheckpointError
+from safetrain.fingerprints.values import checksum
+from safetrain.introspection import lookups
 from safetrain.introspection.owners import OWNERS, OwnerScan
 from safetrain.introspection.walk import GENERATORS
 from safetrain.variables import distinct, raw, variables_of
 
+_REFILLED = (list, dict, set, collections.deque, np.ndarray)
+
 
 def check_track(track: Any) -> dict[str, Any]:
     """Return what the user asked to have tracked, flat and by name."""
-    if isinstance(track, Mapping):
-        return {
-            f"track[{name!r}]{key[5:]}": item for name, part in track.items() for key, item in check_track(part).items()
-        }
-    if isinstance(track, (list, tuple)):
-        return check_track(dict(enumerate(track)))
+    if isinstance(track, (list, tuple)):  # which only lists the things, and is none of them
+        return _flat(types.MappingProxyType(dict(enumerate(track))))
+    return {} if isinstance(track, dict) and not track else _flat(track)
+
+
+def ids_in(track: Mapping[str, Any]) -> set[int]:
+    """Return the ids of the user's own objects in what `check_track` has returned."""
+    return {id(each.container if isinstance(each, _Refilled) else each) for each in track.values()}
+
+
+def _flat(track: Any) -> dict[str, Any]:
     if isinstance(track, (*OWNERS, *GENERATORS)) or track is random or has_state(track):
         return {"track": track}
+    if isinstance(track, _REFILLED) and all(_is_plain(each) for each in nests.flatten(_items(track))[0]):
+        return {"track": _Refilled(track)}
+    if isinstance(track, Mapping):
+        return {f"track[{name!r}]{key[5:]}": item for name, part in track.items() for key, item in _flat(part).items()}
+    if isinstance(track, (list, tuple, collections.deque)):
+        return _flat(types.MappingProxyType(dict(enumerate(track))))
     raise TypeError(
         f"`track` can't save a {type(track).__name__}. It takes models, layers, optimizers, metrics, variables, "
-        "random generators, and objects with get_state() and set_state(state). Hold a number in a tf.Variable."
+        "random generators, lists, dicts and deques of plain values, and objects with get_state() and "
+        "set_state(state). Hold a number in a dict or a tf.Variable."
     )
+
+
+class _Refilled:
+    """A container of the user's, which is given its saved content in place."""
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+    def get_state(self) -> Any:
+        return self.container
+
+    def set_state(self, state: Any) -> None:
+        if not refill(self.container, state):
+            raise CheckpointError(f"The saved {type(state).__name__} doesn't fit the one at its place in `track`.")
+
+
+def refill(present: Any, value: Any) -> bool:
+    """Give a container or an array the content of another of its kind, and tell whether that could be done."""
+    if isinstance(present, np.ndarray) and isinstance(value, np.ndarray):
+        if fits := present.shape == value.shape and present.dtype == value.dtype and present.flags.writeable:
+            present[...] = value
+        return fits
+    if not isinstance(present, type(value)) or not hasattr(present, "clear"):
+        return False
+    value = copy.copy(value)
+    # The program may also know an inner container, such as `history["loss"]`, by a name of its own.
+    inner = present.items() if isinstance(present, dict) else enumerate(present if isinstance(present, list) else ())
+    for key, each in inner:
+        if type(each) in (list, dict, collections.deque) and not each and refill(each, lookups.item(value, key)):
+            value[key] = each
+    present.clear()
+    (present.update if isinstance(present, (dict, set)) else present.extend)(value)
+    return True
+
+
+def _items(container: Any) -> list[Any]:
+    return (
+        []
+        if isinstance(container, np.ndarray)
+        else list(container.values() if isinstance(container, dict) else container)
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    return checksum(value, 0) is not None
 
 
 @dataclass

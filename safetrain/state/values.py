@@ -2,6 +2,10 @@
 
 import base64
 import collections
+import datetime
+import functools
+import pathlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +19,15 @@ MOST_LEVELS = 64
 _MOST_INLINE_BYTES = 4096  # an entry of the zip costs as much time as a much larger array does
 _PLAIN = {type(None), bool, int, float, str}
 _NUMPY_NUMBERS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
+_MADE_OF_ITEMS: dict[str, Callable[[list[Any]], Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "dict": dict,
+    "tensor": lambda items: _as_tensor(*items),
+    "path": lambda items: pathlib.Path(*items),
+    "datetime": lambda items: datetime.datetime.fromisoformat(*items),
+    "timedelta": lambda items: datetime.timedelta(*items),
+}
 
 
 class Encoder:
@@ -38,10 +50,14 @@ class Encoder:
             return value
         if isinstance(value, bytes):
             return {"$": "bytes", "base64": base64.b64encode(value).decode()}
+        if isinstance(value, datetime.timedelta):
+            return {"$": "timedelta", "items": [value.days, value.seconds, value.microseconds]}
+        if isinstance(value, (datetime.datetime, pathlib.Path)):
+            return {"$": "path" if isinstance(value, pathlib.Path) else "datetime", "items": [str(value)]}
         if isinstance(value, (Mapping, list, tuple, set, collections.deque)):
             return self._container(value, levels - 1)
         if _is_tensor(value):
-            return self.encode(value.numpy(), levels)
+            return {"$": "tensor", "items": [self.encode(value.numpy(), levels)]}
         raise CheckpointError(
             f"A checkpoint can't hold a {type(value).__name__}, as it uses no pickle. Have get_state() return "
             "numbers, text, arrays, and lists, tuples and dicts of them."
@@ -68,6 +84,8 @@ class Encoder:
         items = self._items(value, levels)
         if isinstance(value, collections.deque):
             return {"$": "deque", "items": items, "maxlen": value.maxlen}
+        if hasattr(value, "_fields"):
+            return {"$": "tuple", "items": items, "name": type(value).__name__, "fields": value._fields}
         return items if isinstance(value, list) else {"$": "set" if isinstance(value, set) else "tuple", "items": items}
 
     def _items(self, items: Any, levels: int) -> Any:
@@ -101,7 +119,19 @@ def decode(value: Any, get: Callable[[str], np.ndarray]) -> Any:
         return np.fromiter(items, object, len(items)).reshape(value["shape"])
     if kind == "deque":
         return collections.deque(items, value["maxlen"])
-    return dict(items) if kind == "dict" else _SEQUENCES[kind](items)
+    if "fields" in value:
+        return _named_tuple(value["name"], tuple(value["fields"]))(*items)
+    return _MADE_OF_ITEMS[kind](items)
+
+
+@functools.lru_cache(maxsize=64)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def _as_tensor(value: Any) -> Any:
+    """Return a tensor, if TensorFlow is loaded; `safetrain inspect` has no use for one."""
+    return sys.modules["tensorflow"].constant(value) if "tensorflow" in sys.modules else value
 
 
 def foreign_dtype(name: str, stored_as: np.dtype) -> np.dtype:

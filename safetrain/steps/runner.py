@@ -288,15 +288,21 @@ class Runner:
         finally:
             self._trace_scope = before
 
-    def fingerprint(self) -> dict[str, str]:
-        """Return a checksum of what the first trace computes, under a name that says how it was traced."""
+    def first_trace(self) -> tuple[str, tf.Graph, dict[str, tf.Tensor]] | None:
+        """Return a name that says how the first trace was made, its graph, and its logs by name."""
         for trace in self._traces:
             layout = " ".join(map(str, trace.layout.leaves))
             how, rewrites = f"forced={self._planner.jit.forced}", self._step.rewrites
             if rewrites.names:
                 how += f", rewrites={' '.join(rewrites.names)}, compiled={rewrites.compiles}"
-            return {f"`{self._step.name}` on {layout}, {how}": trace.digest}
-        return {}
+            logs = trace.pack(trace.graph.structured_outputs)
+            named = (
+                {name: each for name, each in logs.items() if isinstance(each, tf.Tensor)}
+                if isinstance(logs, dict)
+                else {}
+            )
+            return f"`{self._step.name}` on {layout}, {how}", trace.graph, named
+        return None
 
     def why_inexact(self) -> str | None:
         """Say why the step wouldn't give the same numbers in a resumed run, and the fix."""

@@ -11,7 +11,6 @@ import tensorflow as tf
 from safetrain._private import caches, graphs
 from safetrain.data import nests
 from safetrain.data.layout import Layout, StaticLeaf
-from safetrain.fingerprints import computation
 from safetrain.fingerprints.programs import exact_digest
 from safetrain.memory import collection
 from safetrain.tracing import shared_programs, xla_guards, xla_rule
@@ -104,11 +103,6 @@ class Trace:
     @property
     def graph(self) -> tf.Graph:
         return self.function.graph
-
-    @functools.cached_property
-    def digest(self) -> str:
-        """A checksum of what it computes."""
-        return computation.digest(self.graph)
 
     @functools.cached_property
     def exact_digest(self) -> bytes | None:

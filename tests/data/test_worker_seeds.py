@@ -65,7 +65,8 @@ def test_a_resumed_fit_gets_the_draws_of_an_unbroken_one():
     whole = draws(SafeTrainer(Recorder(), checkpoint_dir="whole"), Noisy())
     keras.utils.set_random_seed(0)
     draws(SafeTrainer(Recorder(), checkpoint_dir="broken"), Noisy(), epochs=1)
-    keras.utils.set_random_seed(1)
+    random.seed(1)
+    np.random.seed(1)
     (used := Noisy())[0]  # its generators have moved on
     assert draws(SafeTrainer(Recorder(), checkpoint_dir="broken"), used)[-21:] == whole[-21:]
 

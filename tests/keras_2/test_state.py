@@ -124,7 +124,6 @@ def test_load_weights_gives_what_the_fit_ended_with(kind, capsys):
 def test_a_loop_of_ones_own_resumes(kind):
     def loop(directory, steps):
         model, optimizer, train_step = seeded(lambda: tape_step(OPTIMIZERS[kind]()))
-        model.layers[1].rate = 0.0
         checkpoint, step = Checkpoint(directory, [model, optimizer]), safetrain.step(train_step)
         for number in range(checkpoint.restore(), steps):
             step(X, Y)
@@ -133,6 +132,40 @@ def test_a_loop_of_ones_own_resumes(kind):
 
     loop("run", 2)
     assert_identical(loop("run", 4), loop("calm", 4))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "tf.function"])
+def test_a_range_resumes_dropout_and_builds_the_model(wrap):
+    def loop(directory, stop):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([layers.Dense(4), layers.Dropout(0.5, seed=1), layers.Dense(1)])
+        optimizer = optimizers.Adam()
+
+        @wrap
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(model(X, training=True) ** 2)
+            optimizer.minimize(loss, model.trainable_variables, tape)
+
+        for _ in Checkpoint(directory, [model, optimizer]).range(stop):
+            step()
+        return model.get_weights()
+
+    loop("run", 2)
+    assert_identical(loop("run", 4), loop("calm", 4))
+
+
+def test_a_restored_fit_puts_back_weights_in_tensorflows_own_format_and_its_log():
+    def script():
+        saver = callbacks.ModelCheckpoint("out/best", "loss", save_best_only=True, save_weights_only=True)
+        Path("out").mkdir()
+        listed = [saver, callbacks.CSVLogger("out/log.csv")]
+        SafeTrainer(seeded(classifier), checkpoint_dir="run").fit(X, Y, 48, epochs=2, verbose=0, callbacks=listed)
+        return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+    files = script()
+    shutil.rmtree("out")
+    assert script() == files and len(files) == 4
 
 
 def test_a_loops_checkpoint_from_0_1_0_opens():

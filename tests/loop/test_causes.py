@@ -19,7 +19,7 @@ from safetrain.memory.room import Room
 from safetrain.memory.tree import ProcessTree
 from tests.memory.processes import MIB
 from tests.memory.test_guard import limit_with_room_for
-from tests.zoo import Recorder, numbered
+from tests.zoo import Recorder, numbered, unseen
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +86,8 @@ def test_a_generator_that_hoards_is_stopped_and_the_fit_is_saved():
 
 def test_a_fit_that_is_stopped_in_an_epochs_first_wait_resumes_exactly():
     def fit(directory, greedy_in=None):
+        waste = unseen(lambda epoch: [hold(50) for _ in range(8 * (epoch == greedy_in))])
+
         class Rows(keras.utils.PyDataset):
             epoch = 0
 
@@ -93,7 +95,7 @@ def test_a_fit_that_is_stopped_in_an_epochs_first_wait_resumes_exactly():
                 return 4
 
             def __getitem__(self, index):
-                _ = [hold(50) for _ in range(8 * (self.epoch == greedy_in))]
+                _ = waste(self.epoch)
                 return numbered(4)[index : index + 1] + 10 * self.epoch
 
             def on_epoch_end(self):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from safetrain import SafeTrainer
+from tests.zoo import unseen
 
 HOOKS = "train_begin epoch_begin train_batch_begin train_batch_end test_begin test_end epoch_end train_end"
 
@@ -29,17 +30,14 @@ def transcript(stop_at=None, **options):
             places = " ".join(f"{feed['lap']}:{feed['index']}" for feed in at["feeds"])
             lines.append(f"SAVE {int(path.stem[-8:])}: epoch {at['epoch']}, step {at['step']}, data at {places}")
 
-    def hook(name):
-        def record(*args, **_):
-            note_saves()
-            numbers = [str(each) for each in args if isinstance(each, int)]
-            lines.append(" ".join([name, *numbers, f"@{int(model.optimizer.iterations)}"]))
-            if lines[-1] == stop_at:
-                os.kill(os.getpid(), signal.SIGTERM)
+    def record(name, *args, **_):
+        note_saves()
+        numbers = [str(each) for each in args if isinstance(each, int)]
+        lines.append(" ".join([name, *numbers, f"@{int(model.optimizer.iterations)}"]))
+        if lines[-1] == stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
 
-        return record
-
-    listener = keras.callbacks.LambdaCallback(**{f"on_{name}": hook(name) for name in HOOKS.split()})
+    listener = keras.callbacks.LambdaCallback(**{f"on_{name}": unseen(record, name) for name in HOOKS.split()})
     x = np.ones((3, 1))
     try:
         trainer = SafeTrainer(model, checkpoint_dir="run", **options)

@@ -61,6 +61,10 @@ def test_a_module_runs_as_under_python(words):
         (["--checkpoint-dir", "run", "--checkpoint-every", "often", "job.py"], "10min"),
         (["--checkpoint-every", "5", "job.py"], "without --checkpoint-dir"),
         (["--report", "missing/page.html", "job.py"], "can't write"),
+        (["--resume", "anyway", "job.py"], "without --checkpoint-dir"),
+        (["--set", "jit", "job.py"], "isn't NAME=VALUE"),
+        (["--set", "resume=False", "job.py"], "option of its own: --resume"),
+        pytest.param(["--set", "jit=never", "job.py"], "`jit` must be", marks=pytest.mark.slow),
         (["--checkpoint-dir", "newer", "job.py"], "Upgrade safetrain"),
     ],
 )
@@ -80,6 +84,40 @@ def test_a_directory_seeds_an_unseeded_script_as_it_did_at_first():
     assert command("run", "--checkpoint-dir", "run", "draw.py").stdout == "0.8444218515250481 0.5488135039273248\n"
     first, again, other = (command("run", "--checkpoint-dir", name, "draw.py").stdout for name in "aab")
     assert first == again != other
+
+
+def test_a_directory_fixes_the_hash_seed_unless_the_user_has():
+    Path("order.py").write_text("print(list(set('abcdefghijklmnop')))")
+    first, again = (command("run", "--checkpoint-dir", "run", "order.py", PYTHONHASHSEED="random") for _ in range(2))
+    own = [command("run", "--checkpoint-dir", name, "order.py", PYTHONHASHSEED="1").stdout for name in "ab"]
+    assert first.stdout == again.stdout != own[0] == own[1]
+
+
+CHANGED = """
+import os, sys, keras, numpy as np
+from safetrain.patching.router import KeptTrainer
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+model.compile(keras.optimizers.SGD(float(sys.argv[1])), "mse")
+model.fit(np.ones((4, 2)), np.ones(4), epochs=int(sys.argv[2]), verbose=0)
+print(int(model.optimizer.iterations), model.optimizer.learning_rate.numpy(), KeptTrainer.of(model).plan)
+"""
+
+
+@pytest.mark.slow
+def test_a_changed_script_is_refused_in_a_few_lines_and_goes_on_or_starts_afresh_as_they_say():
+    def run(*options, rate, epochs):
+        return command("run", "--checkpoint-dir", "run", *options, "train.py", rate, epochs)
+
+    Path("train.py").write_text(CHANGED)
+    assert "because jit=False" in run("--set", "jit=false", "--set", "max-traces=4", rate="0.5", epochs="2").stdout
+    refused = run(rate="0.25", epochs="3")
+    said = refused.stderr[refused.stderr.index("safetrain: ") :].splitlines()
+    assert refused.returncode == 1 and "Traceback" not in refused.stderr and len(said) == 3
+    assert "learning rate is 0.5" in said[0] and "--resume anyway" in said[1] and "--resume afresh" in said[2]
+    going_on = run("--resume", "anyway", rate="0.25", epochs="3")
+    assert going_on.stdout.startswith("3 0.25") and "resuming after epoch 2" in going_on.stderr
+    assert run("--resume", "afresh", rate="0.125", epochs="1").stdout.startswith("1 0.125")
+    assert "finished after epoch 3" in command("inspect", str(next(Path("run").glob("earlier-*")))).stdout
 
 
 SCRIPT = """

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import safetrain
 from safetrain._private import editions, keras_methods
-from safetrain.patching import numbering
+from safetrain.patching import short_fits
 from safetrain.patching.router import KeptTrainer
 from tests.zoo import FEATURES, assert_close, assert_identical, classifier, data, linear, no_keras_loop, reseed, twins
 
@@ -200,7 +200,7 @@ def test_each_fit_of_a_process_resumes_in_order():
 
 
 def test_thousands_of_tiny_fits_would_cost_no_disk(monkeypatch):
-    monkeypatch.setattr(numbering, "_ALWAYS_SAVED", 2)
+    monkeypatch.setattr(short_fits, "_ALWAYS_SAVED", 2)
 
     def script():
         reseed()

@@ -54,6 +54,6 @@ def test_backup_and_restore_beside_save_best_only_is_warned_of_unless_the_best_f
     backed_up_fit(threshold=1.0)
 
     backed_up_fit(crash_at=2, checkpoint_dir="run")
-    Path("best.weights.h5").write_text("the best")
+    best = Path("best.weights.h5").read_bytes()
     backed_up_fit(checkpoint_dir="run")
-    assert Path("best.weights.h5").read_bytes() == b"the best"
+    assert Path("best.weights.h5").read_bytes() == best

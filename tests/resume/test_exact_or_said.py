@@ -92,32 +92,36 @@ def test_a_callbacks_attributes_of_every_plain_kind_come_back_in_place():
     assert_identical(*whole_and_resumed(job))
 
 
-def test_an_onlooker_keeps_its_closure_its_late_file_and_not_its_leak():
+def test_a_file_that_a_callback_opens_in_its_first_step_goes_on():
     class Log(callbacks.Callback):
         steps = 0
 
         def on_train_batch_end(self, batch, logs=None):
             if not self.steps:
-                self.file = open(os.devnull, "w")  # noqa: SIM115
+                self.file = open("steps.txt", "w")  # noqa: SIM115
             self.steps += 1
-            self.file.write("step")
+            self.file.write(f"{self.steps} ")
 
-    class Leak(callbacks.Callback):
-        def __init__(self):
-            super().__init__()
-            self.kept = []
-
-        def on_train_batch_end(self, batch, logs=None):
-            self.kept.append(np.ones(1 << 20, "uint8"))
+        def on_train_end(self, logs=None):
+            self.file.close()
 
     def job(directory, extra):
-        seen, leak = [], Leak()
-        note = callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: seen.append(epoch))
-        return fit_linear(directory, [Log(), leak, note, *extra]), seen, len(leak.kept)
+        return fit_linear(directory, [Log(), *extra]), Path("steps.txt").read_text()
 
-    whole, resumed = whole_and_resumed(job)
-    assert_identical(resumed[0], whole[0])
-    assert resumed[1:] == ([1, 2], 5)
+    assert_identical(*whole_and_resumed(job))
+
+
+def test_a_leak_in_a_callback_is_named_and_not_brought_back(monkeypatch):
+    monkeypatch.setattr("safetrain.resume.python_state._ROOM", 2 << 20)
+
+    def job(directory, extra):
+        kept = []
+        leak = callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: kept.append(np.ones(1 << 20, "uint8")))
+        return fit_linear(directory, [leak, *extra]), len(kept)
+
+    with pytest.warns(SafeTrainWarning, match=r"`LambdaCallback\.on_train_batch_end\.kept` changes.*too large"):
+        whole, resumed = whole_and_resumed(job)
+    assert_identical(resumed, (whole[0], 5))
 
 
 def test_a_number_that_a_callback_anneals_for_a_step_function():

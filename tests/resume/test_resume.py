@@ -215,9 +215,7 @@ def test_another_runs_checkpoint_is_refused_and_left_alone():
         ({"optimizer": keras.optimizers.SGD(0.5)}, {}, "learning rate"),
     ]:
         with pytest.raises(CheckpointError, match=message):
-            SafeTrainer(other_model(**model), checkpoint_dir="run", resume="y" not in given).fit(
-                **{"x": X, "y": Y, **given}
-            )
+            SafeTrainer(other_model(**model), checkpoint_dir="run").fit(**{"x": X, "y": Y, **given})
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == files
 
     model = other_model()
@@ -263,7 +261,7 @@ def test_a_step_that_reads_another_number_or_a_loss_with_another_setting_is_anot
     def compiled(delta):
         SafeTrainer(other_model(loss=keras.losses.Huber(delta)), checkpoint_dir="run").fit(X[:4], Y[:4], verbose=0)
 
-    for run, message in [(job, "`weight` is 1.0"), (compiled, "delta is 1.0")]:
+    for run, message in [(job, "`weight` is 1,"), (compiled, "delta is 1,")]:
         run(1.0)
         with pytest.raises(CheckpointError, match=message):
             run(2.0)

@@ -15,8 +15,8 @@ from safetrain import CheckpointError, SafeTrainer
 from safetrain._private import graphs, models
 from safetrain.errors import SafeTrainWarning
 from safetrain.fingerprints import computation
-from safetrain.resume import identity
-from tests.zoo import FEATURES, assert_identical, data
+from safetrain.resume import fit_identity
+from tests.zoo import FEATURES, assert_identical, data, linear, reseed
 
 X, Y = (each.astype("float32") for each in data(8))
 
@@ -73,14 +73,18 @@ def recurrent(dropout):
 SETTINGS = {
     "weight_decay is None": (lambda v: {"optimizer": Adam(weight_decay=v)}, None, 0.1),
     r"values\[1\] is 0.1": (lambda v: {"optimizer": Adam(schedules.PiecewiseConstantDecay([1], [1.0, v]))}, 0.1, 0.2),
-    "steps is 10": (lambda v: {"optimizer": Adam(Ramp(v))}, 10, 20),
+    "Ramp.steps` is 10": (lambda v: {"optimizer": Adam(Ramp(v))}, 10, 20),
     "loss_weights": (lambda v: {"loss_weights": [v]}, 1.0, 0.1),
-    "quantile is 0.1": (lambda v: {"loss": Pinball(v)}, 0.1, 0.9),
-    "loss's v is 1": (lambda v: {"loss": lambda y, p: v * (y - p) ** 2}, 1, 2),
+    "quantile` is 0.1": (lambda v: {"loss": Pinball(v)}, 0.1, 0.9),
+    "`v` is 1": (lambda v: {"loss": lambda y, p: v * (y - p) ** 2}, 1, 2),
     "dropout is 0.1": (lambda v: {"layer": recurrent(v)}, 0.1, 0.5),
-    "by is 2.0": (lambda v: {"layer": Scale(v)}, 2.0, 3.0),
-    "peak is 0.1": (lambda v: {"callbacks": [WarmUp(v)]}, 0.1, 0.2),
-    "schedule's v is 0.5": (lambda v: {"callbacks": [keras.callbacks.LearningRateScheduler(lambda e: v)]}, 0.5, 0.1),
+    "by` is 2": (lambda v: {"layer": Scale(v)}, 2.0, 3.0),
+    "peak` is 0.1": (lambda v: {"callbacks": [WarmUp(v)]}, 0.1, 0.2),
+    "`v` is 0.5.*in LearningRateScheduler": (
+        lambda v: {"callbacks": [keras.callbacks.LearningRateScheduler(lambda e: v)]},
+        0.5,
+        0.1,
+    ),
 }
 
 
@@ -88,7 +92,7 @@ SETTINGS = {
 def test_a_setting_that_differs_is_named_without_any_trace(named):
     make, first, second = SETTINGS[named]
     weights = fit(**make(first), eagerly=True)
-    with pytest.raises(CheckpointError, match=f"{named}.*load_weights"):
+    with pytest.raises(CheckpointError, match=f'(?s){named}.*resume="anyway".*resume=False'):
         fit(**make(second), eagerly=True)
     assert_identical(fit(**make(first), eagerly=True), weights)
 
@@ -117,7 +121,7 @@ def test_code_that_computes_something_else_is_refused_and_the_log_is_kept(first,
 
 def test_a_graphs_checksum_ignores_names_dead_ops_and_the_order_of_a_sum():
     def digest(function):
-        return computation.digest(tf.function(function).get_concrete_function(tf.TensorSpec([2])).graph)
+        return computation.Computation(tf.function(function).get_concrete_function(tf.TensorSpec([2])).graph).of_all()
 
     weights = tf.constant([1.0, 2.0])
     plain = digest(lambda x: tf.sin(x) + x * weights + tf.cos(x))
@@ -127,10 +131,13 @@ def test_a_graphs_checksum_ignores_names_dead_ops_and_the_order_of_a_sum():
     assert [each is weights for each in graphs.captured_constants(graph).values()] == [True]
 
 
-def test_under_another_release_settings_are_compared_and_graphs_are_not(monkeypatch):
+def test_under_another_release_settings_and_code_are_compared_in_place_of_graphs(monkeypatch):
     weights = fit(layers.Lambda(lambda x: x * 2))
-    monkeypatch.setattr(identity, "__version__", "99")
-    assert_identical(fit(layers.Lambda(lambda x: x + x)), weights)
+    assert_identical(fit(layers.Lambda(lambda x: x * (3 - 1) if x is not None else 0)), weights)
+    monkeypatch.setattr(fit_identity, "__version__", "99")
+    assert_identical(fit(layers.Lambda(lambda rows: rows * 2)), weights)
+    with pytest.raises(CheckpointError, match="code in `function` is different"):
+        fit(layers.Lambda(lambda x: x * 3))
     with pytest.raises(CheckpointError, match="is Lambda"):
         fit(layers.ReLU())
 
@@ -205,7 +212,7 @@ def test_a_pipeline_that_maps_otherwise_is_refused_and_one_that_is_only_tuned_is
         return tf.data.Dataset.from_tensor_slices((X, Y)).map(lambda x, y: (x / scale, y), **tuning).batch(4)
 
     weights = fit(x=pipeline(255))
-    with pytest.raises(CheckpointError, match="data pipeline computes something else"):
+    with pytest.raises(CheckpointError, match="data pipeline is different"):
         fit(x=pipeline(127.5))
     assert_identical(fit(x=pipeline(255, num_parallel_calls=2).cache().prefetch(1)), weights)
 
@@ -213,37 +220,41 @@ def test_a_pipeline_that_maps_otherwise_is_refused_and_one_that_is_only_tuned_is
 def test_other_loaded_weights_are_another_start_and_other_random_ones_are_not():
     weights = fit(start=1.0)
     assert models.global_seed() == 0
-    with pytest.raises(CheckpointError, match=r"started from other weights.*kernel"):
-        fit(start=2.0)
+    for start in (2.0, None):
+        with pytest.raises(CheckpointError, match=r"started from other weights.*kernel"):
+            fit(start=start)
     assert_identical(fit(start=1.0), weights)
-    assert_identical(fit(), weights)
+
+    shutil.rmtree("run")
+    assert_identical(fit(), fit())
 
 
-def test_where_another_start_may_be_chance_it_is_said():
-    fit(start=1.0)
+def test_another_bias_or_another_global_seed_is_another_start():
+    def program(bias):
+        tf.random.set_seed(None)
+        (model := linear()).layers[0].bias.assign([bias])
+        SafeTrainer(model, checkpoint_dir="biased").fit(X, Y, verbose=0)
+
+    fit()
     keras.utils.set_random_seed(5)
-    with pytest.warns(SafeTrainWarning, match="may belong to another run.*global seed 0, and this run's is 5"):
+    with pytest.raises(CheckpointError, match="global seed is 0, and this run's is 5"):
         fit()
-    tf.random.set_seed(None)
-    with pytest.warns(SafeTrainWarning, match="may belong to another run.*other weights"):
-        fit(start=2.0)
+    program(np.log(0.3))
+    with pytest.raises(CheckpointError, match=r"other weights.*bias"):
+        program(np.log(0.4))
 
 
-def test_a_later_fit_is_refused_once_the_earlier_one_has_moved_on():
-    def program(epochs):
-        model = keras.Sequential([keras.Input((FEATURES,)), layers.Dense(1)])
-        model.compile("sgd", "mse")
-        trainer = SafeTrainer(model, checkpoint_dir="run")
+def test_a_later_fit_is_trained_again_once_the_earlier_one_has_moved_on():
+    def program(epochs, directory="run"):
+        reseed()
+        trainer = SafeTrainer(model := linear(), checkpoint_dir=directory)
         trainer.fit(X, Y, epochs=epochs, verbose=0)
         trainer.fit(X, Y, verbose=0)
-        return int(model.optimizer.iterations)
+        return model.get_weights()
 
-    assert program(1) == program(1) == 2
-    with pytest.raises(CheckpointError, match=r"has since moved on.*safetrain-fit2-\*"):
-        program(3)
-    for path in Path("run").glob("safetrain-fit2-*"):
-        path.unlink()
-    assert program(3) == 4
+    program(1)
+    assert_identical([program(3), program(3)], [program(3, None)] * 2)
+    assert {path.name.split("-")[1] for path in Path("run").glob("*.npz")} == {"fit1", "fit2", "fit3"}
 
 
 def test_a_model_of_many_kinds_of_layer_resumes_without_a_seed_or_a_word():

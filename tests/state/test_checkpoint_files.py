@@ -104,7 +104,7 @@ def test_every_dtype_is_stored_and_the_file_opens_without_pickle():
     assert repr(box.state) == repr(state)
     assert_identical([variable.numpy() for variable in variables], [value.numpy() for value in values])
     with np.load(path, allow_pickle=False) as stored:
-        assert json.loads(stored["manifest.json"])["format"] == 2 and all(stored[name] is not None for name in stored)
+        assert json.loads(stored["manifest.json"])["format"] == 3 and all(stored[name] is not None for name in stored)
 
 
 def saved_twice():
@@ -147,9 +147,9 @@ def test_a_newer_format_or_other_variables_are_refused_and_never_overwritten():
         with pytest.raises(CheckpointError, match=r"float32\[300\].*float32\[4\]"):
             action(Checkpoint("run", tf.Variable(tf.zeros(4))))
     with zipfile.ZipFile(newer, "w") as archive:
-        archive.writestr("manifest.json", '{"format": 3}')
+        archive.writestr("manifest.json", '{"format": 4}')
     for action in (Checkpoint.restore, lambda checkpoint: checkpoint.save(9)):
-        with pytest.raises(CheckpointError, match=r"format 3.*Upgrade"):
+        with pytest.raises(CheckpointError, match=r"format 4.*Upgrade"):
             action(Checkpoint("run", weight))
     assert len(list(Path("run").glob("*.npz"))) == 2
 
@@ -253,6 +253,28 @@ def test_checkpoints_in_format_2_still_resume(capsys):
     history, weights = rich_job("run")
     assert "resuming at step 2 of epoch 2" in capsys.readouterr().err
     assert_close([history, [weight.tolist() for weight in weights]], json.loads(Path("run/result.json").read_text()))
+
+
+def job_with_files(directory, callbacks=()):
+    """One whose checkpoints use what format 3 has added."""
+    keras.utils.set_random_seed(0)
+    model, scores = keras.Sequential([keras.Input((5,)), keras.layers.Dense(1)]), []
+    model.compile("sgd", "mse")
+    listed = [
+        keras.callbacks.ModelCheckpoint(
+            "best.weights.h5", "loss", save_best_only=True, mode="max", save_weights_only=True
+        ),
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: scores.append(logs["loss"])),
+    ]
+    SafeTrainer(model, checkpoint_dir=directory).fit(X, Y, 4, 4, 0, [*listed, *callbacks])
+    model.load_weights("best.weights.h5")
+    return scores, [weight.tolist() for weight in model.get_weights()]
+
+
+def test_checkpoints_in_format_3_still_resume(capsys):
+    shutil.copytree(FORMATS / "checkpoints-3", "run")
+    assert_close(list(job_with_files("run")), json.loads(Path("run/result.json").read_text()))
+    assert "resuming after epoch 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("folder", "size_in_the_trash"), [("MyDrive", 0), ("disk", None)])

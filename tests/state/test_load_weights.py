@@ -37,10 +37,10 @@ def in_format_1(path):
     saved = archive.Archive(path)
     groups = {group: [] for group in saved.variables}
     wanted = [((groups[group], each), each) for group, listed in saved.variables.items() for each in listed]
-    saved.read(wanted, lambda to, value: to[0].append((to[1]["name"], to[1]["is"], value)))
+    saved.read(wanted, lambda to, value: to[0].append(archive.Variable(to[1]["name"], to[1]["is"], value)))
     with pytest.MonkeyPatch.context() as patch, open(path, "wb") as file:
         patch.setattr(archive, "FORMAT", 1)
-        archive.write(file, {key: value for key, value in saved.state.items() if key != "models"}, groups)
+        archive.write(file, {key: value for key, value in saved.state.items() if key != "models"}, groups, None)
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
@@ -231,6 +231,18 @@ def test_another_architecture_is_refused(version):
     )
     refused(stack(layers.Dense(FEATURES), layers.Dense(FEATURES, dtype="float64")), "run", "model's is float64")
     refused(keras.Sequential([layers.Dense(FEATURES), layers.Dense(FEATURES)]), "run", "isn't built")
+
+
+def test_another_vocabulary_is_refused():
+    def make(corpus):
+        (words := layers.TextVectorization(output_sequence_length=1)).adapt([corpus])
+        return keras.Sequential([keras.Input((), dtype="string"), words, layers.Embedding(4, 1)])
+
+    Checkpoint("run", saved := make("good good bad")).save(1)
+    refused(model := make("bad bad good"), "run", r"another vocabulary \(4 words")
+    model.layers[0].adapt(["good good bad"])
+    load_weights(model, "run")
+    assert_identical(values(model), values(saved))
 
 
 def test_a_path_without_checkpoints_or_something_that_is_no_model_is_refused():

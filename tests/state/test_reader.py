@@ -236,7 +236,7 @@ def test_inspect_shows_a_fit_and_names_what_is_wrong(capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "fit1: finished after epoch 2 models model weights 2 variables, 24 B" in text and "f1 0, 0.5" in text
 
-    Path("run/safetrain-fit2-00000001.npz").write_bytes(zipped({"manifest.json": '{"format": 99}'}))
+    Path("run/safetrain-fit1-00000003.npz").write_bytes(zipped({"manifest.json": '{"format": 99}'}))
     assert cli.main(["inspect", "run"]) == 1 and "Upgrade safetrain" in capsys.readouterr().out
     with pytest.raises(CheckpointError, match="format 99"):
         load_weights(linear(), "run")
