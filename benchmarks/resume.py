@@ -4,8 +4,12 @@ python benchmarks/resume.py restarts     two jobs that leak 3 GiB, under a 1500 
 python benchmarks/resume.py kills        200 SIGKILLs at seeded moments, five to a run, every third in mid-write
 python benchmarks/resume.py programs     500 composed programs, each stopped at a random step
 python benchmarks/resume.py position     the time to resume an endless shuffle at step 10,000 and at step 100,000
+python benchmarks/resume.py scripts      200 whole scripts, killed, restarted and edited; or those from FIRST to STOP
+python benchmarks/resume.py loop         20 SIGKILLs of an eager tape loop with `Checkpoint.range`
+python benchmarks/resume.py costs        the time to compare 2 GiB, and the size of a second LoRA checkpoint
 """
 
+import collections
 import contextlib
 import io
 import multiprocessing
@@ -20,12 +24,14 @@ from pathlib import Path
 import harness
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 
 import safetrain
 from examples import survive_a_leak
 from examples.ports import gan
-from tests.resume import programs
+from safetrain.data.table import Table
+from tests.resume import programs, restarting
 
 
 def train_gan(directory, callbacks=(), **options):
@@ -159,6 +165,92 @@ def position():
     print(f"The later takes {harness.ratio(seconds[100_000], seconds[10_000]):.2f} times as long.")
 
 
+def scripts(first=0, stop=200):
+    restarts, edits = collections.Counter(), collections.Counter()
+    with restarting.servers() as servers:
+        for seed in range(int(first), int(stop)):
+            outcome = restarting.trial(seed, *servers)
+            restarts[outcome.restart] += 1
+            edits[outcome.edit] += 1
+            if outcome.restart != "same" or outcome.edit == "wrong":
+                print(f"Seed {seed}: {outcome.restart}, and {outcome.edit} once edited: {', '.join(outcome.parts)}")
+    print(f"Restarted: {dict(restarts)}. Edited: {dict(edits)}.")
+
+
+NUMPY_LOOP = """
+import hashlib, numpy as np, tensorflow as tf, safetrain
+
+class Network(tf.keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden = [tf.keras.layers.Dense(32, "relu") for _ in range(10)]
+        self.logits = tf.keras.layers.Dense(2)
+
+    def call(self, x):
+        for layer in self.hidden:
+            x = layer(x)
+        return self.logits(x)
+
+x = np.random.normal(size=(3 * 8192, 500))
+y = np.eye(2, dtype="float32")[(x[:, 0] > 0).astype(int)]
+model, optimizer = Network(), tf.keras.optimizers.Adam(0.01)
+for epoch in safetrain.Checkpoint(track=[model, optimizer]).range(6):
+    print("epoch", epoch, flush=True)
+    for start in range(0, len(x), 8192):
+        with tf.GradientTape() as tape:
+            logits = model(x[start : start + 8192])
+            loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(y[start : start + 8192], logits))
+        variables = tape.watched_variables()
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+print("weights", hashlib.sha256(b"".join(map(np.ndarray.tobytes, model.get_weights()))).hexdigest())
+"""
+
+
+def own_loop(kills=20):
+    def start(directory):
+        Path(folder, directory).mkdir(exist_ok=True)
+        Path(folder, directory, "safetrain-seed.json").write_text('{"format": 1, "seed": 0}')
+        command = [sys.executable, "-m", "safetrain", "run", "--patch", "--checkpoint-dir", directory, "loop.py"]
+        return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    moments, exact, resumed = random.Random(0), 0, 0
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "loop.py").write_text(NUMPY_LOOP)
+        expected = start("calm").communicate()[0].split()[-1]
+        for kill in range(int(kills)):
+            victim, epoch = start(str(kill)), moments.randint(1, 4)
+            next(line for line in victim.stdout if line == f"epoch {epoch}\n")
+            time.sleep(moments.uniform(0, 0.2))
+            psutil.Process(victim.pid).children()[0].kill()
+            victim.communicate()
+            printed, said = start(str(kill)).communicate()
+            exact += victim.returncode == 128 + 9 and printed.split()[-1] == expected
+            resumed += "resuming after round" in said
+    print(f"{exact} of {kills} kills ended with the undisturbed run's weights; {resumed} resumed in mid-run.")
+
+
+def costs():
+    x = np.random.default_rng(0).random((1 << 19, 1024), "float32")
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        Table.of(x).checksums()
+        seconds.append(time.perf_counter() - started)
+    print(f"Comparing {x.nbytes / 2**30:.0f} GiB takes {harness.spread(seconds, 2)} s.")
+    sizes = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        for epochs in (1, 2):
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([keras.Input((1024,)), *(keras.layers.Dense(1024) for _ in range(24))])
+            for layer in model.layers:
+                layer.enable_lora(8)
+            model.compile("adam", "mse")
+            safetrain.SafeTrainer(model, checkpoint_dir=folder).fit(x[:32], x[:32], epochs=epochs, verbose=0)
+            sizes.append(sum(path.stat().st_size for path in Path(folder).rglob("*")) / 2**20)
+    print(f"A LoRA fit's first checkpoint takes {sizes[0]:.1f} MiB, and its second adds {sizes[1] - sizes[0]:.1f}.")
+
+
 if __name__ == "__main__":
     commands = {"restarts": restarts, "kills": kills, "programs": composed, "position": position, "leak": leak}
+    commands |= {"scripts": scripts, "loop": own_loop, "costs": costs}
     commands[sys.argv[1]](*sys.argv[2:])
