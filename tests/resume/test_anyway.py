@@ -40,6 +40,7 @@ def plateau():
     return [callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=9)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "steps", "rate", "note"),
     [

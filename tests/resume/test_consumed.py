@@ -19,6 +19,8 @@ from safetrain.resume import python_state
 from tests.resume.whole import Start, X, Y, refused, undisturbed
 from tests.zoo import assert_identical, linear, reseed
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import argparse, collections, dataclasses, datetime, functools, itertools, logging, os, pathlib, random, time, uuid
 import keras, numpy as np, pandas as pd, tensorflow as tf

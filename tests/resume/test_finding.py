@@ -17,6 +17,8 @@ from tests.resume.programs import Killed
 from tests.resume.whole import Start, X, Y, refused, undisturbed
 from tests.zoo import FEATURES, assert_identical, linear, reseed, unseen
 
+pytestmark = pytest.mark.slow
+
 
 def wide(width, rate=0.01):
     model = keras.Sequential([keras.Input((FEATURES,)), keras.layers.Dense(width), keras.layers.Dense(1)])
