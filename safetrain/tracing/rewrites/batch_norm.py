@@ -11,6 +11,9 @@ from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors,
 _NAME = "BatchNormalization"
 # The kernel's sums drift with the rows. So do Keras's, except over a single channel.
 _MOST_ROWS = 1 << 19
+# These add no offset, so what has been normalised stays near zero through them.
+_KEEPING_THE_SCALE = ("AddV2", "ExpandDims", "Identity", "MaxPool", "Pad", "Relu", "Relu6", "Reshape", "Squeeze")
+_CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 
 
 def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -37,8 +40,10 @@ def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: A
     mean, variance = tf.convert_to_tensor(layer.moving_mean), tf.convert_to_tensor(layer.moving_variance)
     if training and layer.trainable:
         # The kernel adds up row after row, and its gradient trusts that mean. Near zero, the sum keeps its digits.
-        centre = tf.reduce_mean(tf.stop_gradient(images)[0], [0, 1])
-        centred = tf.nn.bias_add(images, -centre)
+        centre, centred = 0.0, images
+        if not _comes_from_normalisation(inputs):
+            centre = tf.reduce_mean(tf.stop_gradient(images)[0], [0, 1])
+            centred = tf.nn.bias_add(images, -centre)
         forward, backward = functools.partial(_forward, layer.epsilon), functools.partial(_backward, layer.epsilon)
         outputs, batch_mean, unbiased = context.with_gradient(_NAME, forward, backward, [centred, scale, offset])
         layer.moving_mean.assign(mean * layer.momentum + (centre + batch_mean) * (1.0 - layer.momentum))
@@ -48,6 +53,25 @@ def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: A
             x=images, scale=scale, offset=offset, mean=mean, variance=variance, epsilon=layer.epsilon, is_training=False
         ).y
     return outputs if images is inputs else tf.reshape(outputs, inputs.shape)
+
+
+def _comes_from_normalisation(tensor: tf.Tensor) -> bool:
+    """Tell whether every path to a tensor starts at a batch's normalisation, and only filters, clips and adds it."""
+    pending, seen = [tensor], set()
+    while pending:
+        each = pending.pop()
+        if not tf.is_symbolic_tensor(each):
+            return False
+        if each.name in seen or (each.op.type == "FusedBatchNormV3" and each.op.get_attr("is_training")):
+            continue
+        seen.add(each.name)
+        if each.op.type == "IdentityN":
+            pending.append(each.op.inputs[each.value_index])
+        elif each.op.type in (*_KEEPING_THE_SCALE, *_CONVOLUTIONS):
+            pending += each.op.inputs[: 2 if each.op.type == "AddV2" else 1]
+        else:
+            return False
+    return True
 
 
 def _forward(epsilon: float, x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[Tensors, Tensors]:

@@ -103,9 +103,11 @@ def _stand_in(rewrite: Rewrite, original: Callable[..., Any]) -> Callable[..., A
     def call(*args: Any, **kwargs: Any) -> Any:
         context = scopes.mark(RewriteContext)
         if context and rewrite.name in context.names and context.is_being_traced() and _fits(rewrite, args, kwargs):
+            graph = tf.compat.v1.get_default_graph()
+            count = len(graph.get_operations())
             result = apply(context, original, *args, **kwargs)
             if result is not NotImplemented:
-                context.sites.append(Site(rewrite, original, args, kwargs))
+                context.sites.append(Site(rewrite, original, args, kwargs, graph.get_operations()[count:]))
                 context.needs_graph |= not rewrite.suits_xla
                 return result
         return original(*args, **kwargs)

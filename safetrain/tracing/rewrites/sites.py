@@ -2,7 +2,7 @@
 
 import inspect
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -17,15 +17,22 @@ _NAMES = ("name", "_path", "_parent_path")
 
 
 class Site:
-    """One call of Keras's function that a rewrite has answered. Make it before that call returns."""
+    """One call of Keras's function that a rewrite has answered. Make it before that call returns.
 
-    def __init__(self, rewrite: "Rewrite", original: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    Args:
+        ops: Those that the rewrite has added, which show the form that it chose.
+    """
+
+    def __init__(
+        self, rewrite: "Rewrite", original: Callable[..., Any], args: Any, kwargs: Any, ops: Iterable[tf.Operation]
+    ) -> None:
         self.rewrite, self.original, self.args, self.kwargs = rewrite, original, args, kwargs
         self.is_taped = graphs.is_taping()
         self.scope = rewrite.scope_of(*args[:1])
         described = [self.is_taped, original.__name__, *kwargs, *map(_describe, tf.nest.flatten((args, kwargs)))]
+        described += sorted({op.type for op in ops} - {"Const", "Placeholder"})
         self.kind = f"{rewrite.name} {zlib.crc32(repr(described).encode()):08x}"
-        """What sites share whose arguments differ only in shapes and values. It is the same in another process."""
+        """What sites share that differ only in their shapes and values. It is the same in another process."""
 
 
 def _describe(value: Any, depth: int = 2) -> Any:

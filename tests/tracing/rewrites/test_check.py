@@ -182,6 +182,21 @@ def test_fused_normalisation_keeps_its_digits_far_from_zero():
     assert_close(layer.moving_variance.numpy(), variance)
 
 
+@pytest.mark.parametrize("offset", [0.0, 1000.0])
+def test_only_what_comes_from_a_normalisation_goes_uncentred_and_is_checked_on_its_own(offset):
+    def block(**options):
+        return [layers.Conv2D(4, 1, use_bias=False), layers.BatchNormalization(**options), layers.ReLU()]
+
+    stack = [*block(beta_initializer=keras.initializers.Constant(offset)), *block(), *block()]
+    model = keras.Sequential([keras.Input((64, 64, 4)), *stack])
+    x = tf.constant(normal(np.random.default_rng(0), 16, 64, 64, 4))
+    trace = traced(with_gradients(lambda x: model(x, training=True), model.trainable_weights), x)
+    first, second, third = (site.kind for site in trace.sites if site.rewrite is batch_norm.REWRITE)
+    assert first != second == third
+    assert [op.type for op in trace.graph.get_operations()].count("BiasAdd") == 1
+    assert failures(trace, x) == ({"BatchNormalization"} if offset else set())
+
+
 @pytest.mark.parametrize("shape", [(8, 64, 64, 1), (1 << 19 | 1, 2)])
 def test_normalisation_is_keras_own_where_the_kernels_sums_would_drift(shape):
     layer = layers.BatchNormalization()
