@@ -194,7 +194,7 @@ class Network(tf.keras.Model):
 x = np.random.normal(size=(3 * 8192, 500))
 y = np.eye(2, dtype="float32")[(x[:, 0] > 0).astype(int)]
 model, optimizer = Network(), tf.keras.optimizers.Adam(0.01)
-for epoch in safetrain.Checkpoint(track=[model, optimizer]).range(6):
+for epoch in safetrain.Checkpoint(track=[model, optimizer]).range(10):
     print("epoch", epoch, flush=True)
     for start in range(0, len(x), 8192):
         with tf.GradientTape() as tape:
@@ -218,7 +218,7 @@ def own_loop(kills=20):
         Path(folder, "loop.py").write_text(NUMPY_LOOP)
         expected = start("calm").communicate()[0].split()[-1]
         for kill in range(int(kills)):
-            victim, epoch = start(str(kill)), moments.randint(1, 4)
+            victim, epoch = start(str(kill)), moments.randint(1, 6)
             next(line for line in victim.stdout if line == f"epoch {epoch}\n")
             time.sleep(moments.uniform(0, 0.2))
             psutil.Process(victim.pid).children()[0].kill()
@@ -226,6 +226,7 @@ def own_loop(kills=20):
             printed, said = start(str(kill)).communicate()
             exact += victim.returncode == 128 + 9 and printed.split()[-1] == expected
             resumed += "resuming after round" in said
+            print(f"Kill {kill + 1}, in or after epoch {epoch}: {exact} exact so far.", flush=True)
     print(f"{exact} of {kills} kills ended with the undisturbed run's weights; {resumed} resumed in mid-run.")
 
 
