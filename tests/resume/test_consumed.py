@@ -59,6 +59,16 @@ MATTERS = {
         "a_min=0, a_max",
         "a_max=2, a_min",
     ),
+    "milestones in a text": (
+        "at = {!r}\ncallbacks = [LearningRateScheduler(lambda e: 0.1 ** sum(e >= int(k) for k in at.split(',')))]",
+        "0,100000",
+        "1,100000",
+    ),
+    "a setting that looks like a job's name": (
+        "kind = {!r}\ncallbacks = [LearningRateScheduler(lambda e: 0.1 if kind.startswith('flat') else 0.2)]",
+        "flat_1000",
+        "step_1000",
+    ),
     "a default": ("def rate(epoch, lr, by={}): return lr * by\ncallbacks = [LearningRateScheduler(rate)]", 1.0, 0.5),
     "a partial": (
         "def rate(by, e): return by\ncallbacks = [LearningRateScheduler(functools.partial(rate, {}))]",
