@@ -172,10 +172,17 @@ def outcome(seed):
             return "refused", words
         theirs, noisy = train(model), train(model, 2e-7)
     names = ["loss", *(each.path for each in model.weights)]
-    for name, *values in zip(names, ours, theirs, noisy, [0.0, *weights]):
+    # What should be zero is all rounding: the gradient of attention's key bias, or the mean of what is normalised.
+    step = max(np.linalg.norm(each) for weight, each in zip(model.weights, theirs[1:]) if weight.trainable)
+    scales = [0.0] + [
+        np.linalg.norm(np.sqrt(model.weights[at + 1].numpy())) if each.name == "moving_mean" else step
+        for at, each in enumerate(model.weights)
+    ]
+    for name, scale, *values in zip(names, scales, ours, theirs, noisy, [0.0, *weights]):
         got, expected, other, before = (np.asarray(each, "float64") for each in values)
         gap, change, noise, size = map(np.linalg.norm, (got - expected, expected, other - expected, before))
-        assert gap <= 2e-3 * change + 10 * noise + 1e-6 * size, f"{words}: {name} is off by {gap / change:.2%}"
+        allowed = 2e-3 * change + 10 * noise + 1e-6 * size + 1e-5 * scale
+        assert gap <= allowed, f"{words}: {name} is off by {gap:.1e}, of {change:.1e}"
     return "split" if trainer.plan.split else "whole", f"{words}; {', '.join(trainer.plan.rewrites)}"
 
 
