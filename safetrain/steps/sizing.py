@@ -25,8 +25,10 @@ from safetrain.tracing.splitting.splitter import Splitter
 from safetrain.tracing.trace import Trace
 
 _TOO_SMALL_TO_MATTER = 32 << 20
-# An estimate may be off by 30%. Splitting changes no result, so it errs on the safe side; refusing must be sure.
-_MARGIN = 1.25
+_MOST_COPIED_TO_THE_HOST = 1 << 30
+# A peak may be a third above its estimate. Splitting changes no result, so it errs on the safe side.
+# Refusing must be sure.
+_MARGIN = 1.4
 _SURE_OF_A_LIMIT, _SURE_OF_THE_MACHINE, _SURE_UNDER_XLA = 1.0, 0.7, 0.4
 _REMEMBERED_LAYOUTS = 512
 
@@ -85,7 +87,7 @@ class Sizer:
         while True:
             trace, sized = self._trace_for(whole, layout), self._sized[whole]
             nbytes = sum(spec.nbytes for spec in layout.specs)
-            undo = _back_up(whole) if nbytes > sized.largest_run and not self._step.replicas else None
+            undo = _back_up(whole, self._guard) if nbytes > sized.largest_run and not self._step.replicas else None
             try:
                 yield from list(steps(trace)) if undo else steps(trace)
                 sized.largest_run = max(sized.largest_run, nbytes)
@@ -289,11 +291,14 @@ def _pooled() -> int:
     return peak - now
 
 
-def _back_up(trace: Trace) -> Callable[[], None] | None:
+def _back_up(trace: Trace, guard: MemoryGuard) -> Callable[[], None] | None:
     """Return what undoes a step that fails halfway; or None if the copy would itself take much memory."""
     written = trace.written_variables
+    size = sum(map(variables.nbytes, written))
     if not trace.device.is_gpu:
-        return variables.remember(written) if sum(map(variables.nbytes, written)) < _TOO_SMALL_TO_MATTER else None
+        return variables.remember(written) if size < _TOO_SMALL_TO_MATTER else None
+    if size > min(_MOST_COPIED_TO_THE_HOST, guard.left(2 * size) / 2):
+        return None
     on_the_host = [np.array(variables.view(variable)) for variable in written]
 
     def undo() -> None:

@@ -55,7 +55,7 @@ def test_the_plan_lists_only_the_rewrites_that_run(micro_batch_size, is_rewritte
 
 def test_auto_splits_only_what_does_not_fit(room):
     ours, theirs = twins(wide)
-    room(40)
+    room(48)
     trainer = SafeTrainer(ours)
     fit(trainer, shuffle=False)
     assert trainer.plan.split.rows < 1024 and "a whole batch needs about" in str(trainer.plan)
