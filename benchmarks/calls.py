@@ -1,19 +1,23 @@
-"""Short runs, batch hooks, evaluating and predicting on small_mlp, beside Keras; and what the guard costs.
+"""Short runs, batch hooks, evaluating and predicting on small_mlp, beside Keras; and what looking on costs.
 
-    python benchmarks/calls.py [--rounds 3] [--guard]
+    python benchmarks/calls.py [--rounds 3] [--guard] [--watching]
 
 Each figure is a first call in a fresh process, so tracing is counted. Only SafeTrainer draws its bar.
 """
 
 import argparse
 import statistics
+import tempfile
 import time
+from contextlib import nullcontext
+from pathlib import Path
 
 import keras
 from harness import fresh, heading, one_round, ratio, row, spread
 from workloads import WORKLOADS
 
 import safetrain
+from safetrain.watching import publishing, stalls
 
 WORK = WORKLOADS["small_mlp"]
 
@@ -60,12 +64,29 @@ def guard_cost(pairs=60):
     return statistics.median(on / off for on, off in list(zip(*seconds.values()))[1:]) - 1
 
 
+def watching_cost(pairs=60):
+    """Time one warm trainer with and without the threads that look for stalls and write the status, in turn."""
+    (x, y), trainer = WORK.data(), safetrain.SafeTrainer(WORK.model(), jit=True)
+    folder, seconds = Path(tempfile.mkdtemp()), {True: [], False: []}
+    ways = {True: (stalls.every, [lambda status, _: status.write(folder)]), False: (lambda *_: nullcontext(), [])}
+    for turn in range(pairs + 1):
+        for is_on in list(seconds)[:: 1 if turn % 2 else -1]:
+            stalls.every, publishing.listeners[:] = ways[is_on]
+            start = time.perf_counter()
+            trainer.fit(x, y, epochs=6, verbose=0)
+            seconds[is_on].append(time.perf_counter() - start)
+    return statistics.median(on / off for on, off in list(zip(*seconds.values()))[1:]) - 1
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--guard", action="store_true")
+    parser.add_argument("--watching", action="store_true")
     args = parser.parse_args()
-    if args.guard:
+    if args.watching:
+        print(f"Watching costs {fresh(watching_cost):+.1%} on small_mlp (median of 60 pairs of fits).")
+    elif args.guard:
         print(f"The default guard costs {fresh(guard_cost):+.1%} on small_mlp (median of 60 pairs of fits).")
     else:
         heading("Seconds", "call", "SafeTrainer", "Keras", "speed")

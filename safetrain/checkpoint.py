@@ -15,13 +15,15 @@ from safetrain.loop.rounds import Rounds
 from safetrain.memory import MemoryGuard, report_progress
 from safetrain.messages import tell, warn
 from safetrain.patching import switch
+from safetrain.patching.unsaved import UnsavedLoop
 from safetrain.resume.ledger import Ledger, is_covered
 from safetrain.resume.own_loop import LoopState
 from safetrain.resume.series import checkpoint_options
 from safetrain.state import checkpoints
 from safetrain.state.archive import Archive
+from safetrain.state.disk import writable_directory
 from safetrain.state.locks import DirectoryLock
-from safetrain.state.store import LOOP, Store, series_in, writable_directory
+from safetrain.state.store import LOOP, Store, series_in
 from safetrain.state.tracked import Tracked, check_track
 
 
@@ -44,7 +46,7 @@ class Checkpoint:
         if not self._track:
             raise ValueError("`track` is empty, so there is nothing to save. Pass [model, optimizer], for example.")
         checkpoints.check_objects(self._track)
-        self._state = LoopState(self._track)
+        self._state, UnsavedLoop.is_looked_after = LoopState(self._track), True
         router = patch.router() if (patch := switch.in_force()) else None
         self._memory_limit = router.options.get("memory_limit", "auto") if router else "auto"
         self._ledger = router.ledger if router else None

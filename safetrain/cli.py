@@ -60,9 +60,9 @@ def _add_run(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 def _add_inspect(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "inspect",
-        help="show what a checkpoint directory holds",
-        description="Show each fit's position, History and sizes, and check each file. It exits with 1 if a file isn't "
-        "sound, and with 2 if there are none.",
+        help="show how a checkpoint directory's run is doing, and what it holds",
+        description="Show whether the run is alive and how far it has come, and each fit's History and files. It exits "
+        "with 1 if a file isn't sound, and with 2 if there is no run.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with the whole History")
     parser.add_argument("directory", metavar="DIR", help="a checkpoint directory, or one file of it")

@@ -21,7 +21,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SECONDS_BETWEEN_READINGS = 0.05
-_TOO_LATE = "_safetrain_too_late"
+_TOO_LATE, _PART = "_safetrain_too_late", "_safetrain_part"
 _meter: contextvars.ContextVar["Meter | None"] = contextvars.ContextVar("meter", default=None)
 
 
@@ -97,6 +97,8 @@ class part:
         _thread.open_parts.pop()
         if meter := self._meter:
             meter.switch(self._before)
+        if error is not None:
+            vars(error).setdefault(_PART, self.name)
         if error is not None and self.name == "callbacks":
             vars(error)[_TOO_LATE] = True
 
@@ -143,6 +145,11 @@ def seconds_of_training() -> float:
 def is_harmless(error: BaseException) -> bool:
     """Tell whether an error left a call before any step had begun, and isn't a callback's own."""
     return _TOO_LATE not in vars(error)
+
+
+def part_of(error: BaseException) -> Part | None:
+    """Return the innermost part that an error has left."""
+    return vars(error).get(_PART)
 
 
 def _high_water() -> int:

@@ -19,6 +19,8 @@ code { background: var(--rule); border-radius: 3px; padding: .05em .3em } pre { 
 .facts { display: flex; flex-wrap: wrap; gap: .5rem 3rem; margin: 1.2rem 0 } .facts dd { font-size: 1.25rem }
 .charts { display: flex; flex-wrap: wrap; gap: 2rem } .charts section { flex: 2 1 19rem }
 .charts section:first-child { flex: 3 1 28rem }
+.losses { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 2rem }
+.losses section { margin-bottom: 1.5rem; overflow-wrap: anywhere } circle { fill: var(--line) }
 .counters { display: grid; grid-template-columns: 1fr 1fr; gap: .8rem 1.2rem }
 figure { margin: 0 } figcaption { font-size: .85rem } svg { width: 100%; overflow: visible }
 polyline { fill: none; stroke: var(--line); stroke-width: 2; stroke-linejoin: round }
@@ -31,11 +33,13 @@ line { stroke: var(--rule) } text { fill: var(--faint); font-size: 13px }
 """
 
 
-def page(title: str, story: str, *html: str) -> str:
+def page(title: str, story: str, *html: str, refresh: int | None = None) -> str:
+    """Return a whole page. With `refresh`, a browser loads it again after so many seconds."""
+    reloading = f'<meta http-equiv="refresh" content="{refresh}">' if refresh else ""
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{escape(title)}</title><style>{_STYLE}</style></head><body>
+{reloading}<title>{escape(title)}</title><style>{_STYLE}</style></head><body>
 <header><h1>{escape(title)}</h1><p>{escape(story)}</p></header>
 {"".join(html)}
 </body></html>
@@ -83,6 +87,36 @@ def memory_chart(
     return (
         f'<figure><svg viewBox="-80 -12 {width + 95} {height + 40}" role="img" aria-label="Memory over time">'
         f"{''.join(parts)}</svg><figcaption>{escape(caption)}</figcaption></figure>"
+    )
+
+
+def epoch_chart(curves: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    """Draw one or two logs, each given as pairs of an epoch and a value. The first is solid."""
+    width, height = 520, 220
+    epochs, values = zip(*(point for curve in curves.values() for point in curve), strict=True)
+    step = _ticks((max(values) - min(values)) or abs(values[0]) or 1)[1]
+    low, high = math.floor(min(values) / step), math.floor(max(values) / step) + 1
+
+    def place(epoch: float, value: float) -> tuple[float, float]:
+        return width * epoch / max(epochs), height * (high - value / step) / (high - low)
+
+    parts = []
+    for value in (step * number for number in range(low, high + 1)):
+        y = place(0, value)[1]
+        parts.append(f'<line x2="{width}" y1="{y:.1f}" y2="{y:.1f}"/>')
+        parts.append(f'<text x="-8" y="{y + 4:.1f}" text-anchor="end">{value:.6g}</text>')
+    for epoch in (tick for tick in _ticks(max(epochs)) if 0 < tick <= max(epochs) and tick == int(tick)):
+        parts.append(f'<text x="{place(epoch, 0)[0]:.1f}" y="{height + 20}" text-anchor="middle">{epoch:g}</text>')
+    placed = [[place(*point) for point in curve] for curve in curves.values()]
+    for points in placed:
+        listed = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+        parts.append(f'<polyline points="{listed}"/>')
+    parts.append(f'<circle cx="{placed[0][-1][0]:.1f}" cy="{placed[0][-1][1]:.1f}" r="3"/>')
+    styles = zip(curves.items(), ("solid", "dashed"), strict=False)
+    caption = "; ".join(f"{name} ({style}) is now {curve[-1][1]:.4g}" for (name, curve), style in styles)
+    return (
+        f'<figure><svg viewBox="-80 -12 {width + 95} {height + 40}" role="img" aria-label="Loss by epoch">'
+        f"{''.join(parts)}</svg><figcaption>By epoch: {escape(caption)}.</figcaption></figure>"
     )
 
 

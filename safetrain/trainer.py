@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
@@ -42,6 +43,8 @@ from safetrain.steps.runner import Runner
 from safetrain.steps.runners import Runners
 from safetrain.tracing.options import Options
 from safetrain.tracing.plans import Plan
+from safetrain.watching.progress import Progress
+from safetrain.watching.stalls import Stalls
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -405,13 +408,18 @@ class SafeTrainer:
         self, name: str, runner: Runner, data: Any, how: Batching
     ) -> Iterator[tuple[Feed, list[Layout], LoopStatus]]:
         workers = runner.workers
+        is_inner = activity.current() is not None or name == "iter_predict"  # whose caller sets the pace
         with activity.running(name), workers.watching_peers(), open_feed(data, how) as feed:
             workers.require_same(
                 {"number of rows": feed.source.rows, "batch size": how.batch_size, "steps": feed.steps}
             )
             self._guard.require(feed.source.memory().for_reading, "the batches")
-            with watching(self._guard, status := LoopStatus([feed])):
-                yield feed, first_layouts(feed, "x"), status
+            may_stall = not is_inner and (feed.source.rows is None or multiprocessing.parent_process() is not None)
+            progress = Progress(1, [feed])
+            stalls = Stalls(progress).watching() if may_stall else contextlib.nullcontext()
+            with watching(self._guard, status := LoopStatus([feed])), stalls:
+                layouts, progress.has_read = first_layouts(feed, "x"), True
+                yield feed, layouts, status
 
     def _on_batch(self, runner: Runner, x: Any, y: Any, sample_weight: Any, return_dict: bool) -> Any:
         self._guard.check()

@@ -1,5 +1,6 @@
 """The variables of whatever owns some, and their values as arrays."""
 
+import math
 import random
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +16,7 @@ _SMALL_OWNERS = (keras.Variable, tf.Variable, keras.random.SeedGenerator, tf.ran
 
 
 def raw(variable: Any) -> tf.Variable:
-    """Return the TensorFlow variable behind a Keras one."""
+    """Return the TensorFlow variable behind a Keras one. On another back end, that is the Keras one itself."""
     return editions.of(variable).backend_variable(variable)
 
 
@@ -78,7 +79,9 @@ def describe(variable: Any) -> str:
 
 def view(variable: Any) -> np.ndarray:
     """Return a variable's present value, without a copy where it lives on the CPU."""
-    return np.asarray(tf.convert_to_tensor(raw(variable), raw(variable).dtype))
+    if isinstance(own := raw(variable), keras.Variable):
+        return keras.ops.convert_to_numpy(own)
+    return np.asarray(tf.convert_to_tensor(own, own.dtype))
 
 
 def assign(variable: Any, value: Any) -> None:
@@ -95,7 +98,7 @@ def global_seed_state() -> tf.Variable:
 
 
 def nbytes(variable: Any) -> int:
-    return raw(variable).shape.num_elements() * raw(variable).dtype.size
+    return math.prod(raw(variable).shape) * tf.as_dtype(raw(variable).dtype).size
 
 
 def remember(variables: Iterable[Any]) -> Callable[[], None]:

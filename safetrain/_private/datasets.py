@@ -1,6 +1,7 @@
 """TensorFlow's private names for looking inside a `tf.data` pipeline without running it."""
 
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Iterator
@@ -16,7 +17,11 @@ cancellation = Module("tensorflow.python.eager.cancellation")
 context = Module("tensorflow.python.eager.context")
 execute = Module("tensorflow.python.eager.execute")
 
+decoder = Module("google.protobuf.internal.decoder")
+tensor_pb2 = Module("tensorflow.core.framework.tensor_pb2")
+
 _IGNORE = 1  # ExternalStatePolicy
+_COUNT_OF_SEEDS = b"epoch_num_random_samples"
 _NO_SETTINGS = ("_tensors", "_filenames", "_seed", "_num_parallel", "_buffer", "_prefetch", "_path", "_pattern")
 _DEFINING = ("_tensors", "_start", "_stop", "_step", "_count", "_batch_size", "_index", "_num_shards")
 
@@ -127,7 +132,39 @@ def buffer_size(stage: tf.data.Dataset) -> int:
 
 def keeps_files(stage: tf.data.Dataset) -> bool:
     """Tell whether a stage writes its elements to disk, as `cache(path)` does."""
-    return kind(stage) == "Snapshot" or (kind(stage) == "Cache" and bool(np.asarray(vars(stage).get("_filename", ""))))
+    return kind(stage) == "Snapshot" or bool(cache_file(stage))
+
+
+def cache_file(stage: tf.data.Dataset) -> str:
+    """Return the path of a `cache(path)`, or "" for any other stage."""
+    return os.fsdecode(np.asarray(vars(stage).get("_filename", "")).item()) if kind(stage) == "Cache" else ""
+
+
+@optional(None)
+def take_back_a_pass(shuffle: tf.data.Dataset) -> None:
+    """Have a shuffle's next pass be in the order of its last. Only an iterator's state can set its count of seeds."""
+    options = tf.data.Options()
+    options.experimental_warm_start = options.experimental_optimization.inject_prefetch = False
+    iterator = iter(shuffle.with_options(options))
+    if (state := iterator_state(iterator)) is None:
+        return
+    whole = tensor_pb2.TensorProto.FromString(state)
+    content, start, sizes = whole.tensor_content, 0, []
+    for _ in range(whole.tensor_shape.dim[0].size):
+        size, start = decoder._DecodeVarint(content, start)
+        sizes.append(size)
+    whole.ClearField("tensor_content")
+    for begin, end in itertools.pairwise(itertools.accumulate(sizes, initial=start)):
+        whole.variant_val.append(tensor_pb2.VariantTensorDataProto.FromString(content[begin:end]))
+    own = next(each for each in whole.variant_val if _COUNT_OF_SEEDS in each.metadata.split(b"@@"))
+    keys, packed = own.metadata.split(b"@@")[1:], tf.io.parse_tensor(own.tensors[0].SerializeToString(), tf.variant)
+    types = {"output_types": [tf.int64] * len(keys), "output_shapes": [[]] * len(keys)}
+    values = dict(zip(keys, map(int, tf.raw_ops.UncompressElement(compressed=packed, **types)), strict=True))
+    values[_COUNT_OF_SEEDS] = max(0, values[_COUNT_OF_SEEDS] - 4)  # two for each pass, and this iterator's is one
+    own.ClearField("tensors")
+    own.tensors.extend(tf.make_tensor_proto(each, tf.int64) for each in values.values())
+    serialized = tf.io.parse_tensor(whole.SerializeToString(), tf.variant)
+    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=serialized)
 
 
 @optional(None)
@@ -172,4 +209,4 @@ def cancel(iterator: Any) -> None:
 
 def seeds_in(state: bytes) -> int:
     """Return how many shuffles have their count of passes in an iterator's state."""
-    return state.count(b"epoch_num_random_samples")
+    return state.count(_COUNT_OF_SEEDS)

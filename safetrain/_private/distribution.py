@@ -120,5 +120,13 @@ def place_among_workers(strategy: tf.distribute.Strategy) -> tuple[int, int]:
     return getattr(extended, "_id_in_cluster", 0), getattr(extended, "_num_workers", 1)
 
 
+def dataset_behind(data: Any) -> tf.data.Dataset | None:
+    """Return the data set that a strategy has distributed, or this worker's own if a function has made it."""
+    if not isinstance(data, tf.distribute.DistributedDataset):
+        return None
+    made = [each for each in getattr(data, "_datasets", ()) if isinstance(each, tf.data.Dataset)]
+    return next((each for each in (original_dataset(data), *made) if each is not None), None)
+
+
 def original_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Dataset | None:
     return getattr(distributed, "_original_dataset", None)

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import importlib
 import inspect
+import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +17,7 @@ from typing import Any
 from safetrain import packages
 from safetrain._private import scopes
 from safetrain._private.access import needed
-from safetrain._private.editions import Edition
+from safetrain._private.editions import DEFAULT, Edition
 from safetrain.memory import collection
 
 NAMES = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -48,6 +50,18 @@ def own(name: str, edition: Edition) -> Callable[..., Any]:
     """Return a copy of Keras's function, which no diversion touches. It is first asked for before any is made."""
     function = _innermost(name, edition)
     return types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+
+
+@needed
+def skip_epochs(count: int, *, reading: bool) -> None:
+    """From a hook of Keras 3's own `fit`, take its iterator through some epochs; with `reading`, batch by batch."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    epochs = next(each for each in frames if each.f_code is own("fit", DEFAULT).__code__).f_locals["epoch_iterator"]
+    for _ in range(count):
+        with epochs.catch_stop_iteration():
+            for *_, batches in epochs._enumerate_iterator():
+                for _ in range(epochs.steps_per_execution * reading):
+                    next(batches)
 
 
 @needed

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from safetrain import marks
 from safetrain._private import counters, datasets
+from safetrain.data import cache_locks
 from safetrain.data.chunks import Chunk
 from safetrain.data.iterator_states import MOST_BYTES, IteratorStates
 from safetrain.data.layout import Layout
@@ -18,6 +20,7 @@ from safetrain.data.source import Consumed, OutsideState, ResumePoint, SourceIde
 from safetrain.data.streams import Prepare, StreamSource, discard
 from safetrain.fingerprints.computation import Fingerprint
 from safetrain.fingerprints.files import files_digest, thorough_files_digest
+from safetrain.variables import remember
 
 _WORTH_ANNOUNCING = 2000
 
@@ -25,12 +28,15 @@ _WORTH_ANNOUNCING = 2000
 class DatasetSource(StreamSource):
     """The batches of a `tf.data.Dataset`."""
 
+    skips_a_pass = False
+    """Whether to begin by opening a pass that is never read, which moves a seeded shuffle on."""
+
     def __init__(self, dataset: tf.data.Dataset, prepare: Prepare) -> None:
         super().__init__(prepare)
         self.given = dataset
         self._cardinality = int(dataset.cardinality())
         self._states: IteratorStates | None = None
-        self._is_checkpointed = False
+        self._is_checkpointed = self._is_opened = False
         self._pulled = self._handed_out = self._trained = 0
         self._values_at_first: list[np.ndarray] = []
 
@@ -54,6 +60,9 @@ class DatasetSource(StreamSource):
 
     def layouts(self, most: int) -> list[Layout]:
         find = functools.partial(super().layouts, most)
+        if not self._is_opened:
+            self._is_opened = True
+            self._before_the_first_read()
         if self._iterator is None and self.info.shuffles:  # a buffer that is too large may never let this thread go
             self._iterator = self._open()
             layouts = self._result(self._in_background(find))
@@ -175,6 +184,15 @@ class DatasetSource(StreamSource):
         vars(self).pop("info", None)
         del self.given
 
+    def _before_the_first_read(self) -> None:
+        cache_locks.remove_stale(self.given)
+        if self.skips_a_pass and self.info.reshuffles:
+            iter(self.given)
+        if left := marks.current():
+            moved = [*self.info.reshuffles, *(self.info.reshuffled_on_opening if self.skips_a_pass else ())]
+            left.undos.append(remember(self.info.written))
+            left.undos += [functools.partial(datasets.take_back_a_pass, each) for each in moved]
+
     def _files(self, describe: Callable[[list[bytes], list[bytes]], str]) -> str:
         folders = self.info.constant_texts()
         return describe([*self.info.texts(), *folders], folders)
@@ -261,5 +279,9 @@ def _skip_passes(
 ) -> None:
     """Open some passes, and read `pass_cap` batches of each. The `first` may be open already, with some `pulled`."""
     for _ in range(passes):
-        discard(first or iter(dataset), pass_cap and max(0, pass_cap - pulled), progress)
+        if first is None and pass_cap == 0:  # a shuffle opens its input only once it is read, so each is opened here
+            for shuffle in PipelineInfo(dataset).reshuffles:
+                iter(shuffle)
+        else:
+            discard(first or iter(dataset), pass_cap and max(0, pass_cap - pulled), progress)
         first, pulled = None, 0

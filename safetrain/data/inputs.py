@@ -161,7 +161,10 @@ def open_feed(data: Any, how: Batching) -> Feed:
         NoData() if data is None else _arrays(data, how, steps, cap) if isinstance(data, Table) else _stream(data, how)
     )
     look_ahead = _LOOK_AHEAD_TO_PAD if how.buckets else _LOOK_AHEAD
-    return Feed(source, cap, _epoch_rules(source, cap, how), look_ahead=look_ahead, sharing=how.sharing)
+    rules = _epoch_rules(source, cap, how)
+    if isinstance(source, DatasetSource):  # Keras 2 makes an iterator, and then another for the first epoch
+        source.skips_a_pass = how.training and how.behaviour.runs_out and rules.rewinds
+    return Feed(source, cap, rules, look_ahead=look_ahead, sharing=how.sharing)
 
 
 def _epoch_rules(source: Source, cap: int | None, how: Batching) -> EpochRules:

@@ -17,7 +17,7 @@ from safetrain.introspection.libraries import is_followed
 
 _MOST_SORTED = 1 << 22
 _SHUFFLES = ("Shuffle", "Random", "GlobalShuffle")
-# These open their input once, as they are opened, so a shuffle beneath them draws its seed even if nothing is read.
+# These open their input once in each pass, so a shuffle beneath them can be moved on with nothing read.
 _OPEN_AT_ONCE = frozenset(
     "AssertCardinality Batch Filter FlatMap Interleave Map Options PaddedBatch ParallelBatch ParallelInterleave "  # noqa: SIM905
     "ParallelMap Prefetch Shard Shuffle Skip Take Unbatch Zip".split()
@@ -56,6 +56,15 @@ class PipelineInfo:
     def shuffles_lazily(self) -> bool:
         """Whether a shuffle draws its seed only when it is reached, so that a pass must be read to be replayed."""
         return _shuffles_lazily(self._dataset, beneath_lazy=False)
+
+    @property
+    def reshuffled_on_opening(self) -> list[tf.data.Dataset]:
+        """The `reshuffles` that count a pass even if nothing of it is read."""
+        reached = [self._dataset]
+        for stage in reached:  # which grows as the loop goes
+            if datasets.kind(stage) in _OPEN_AT_ONCE and datasets.kind(stage) not in _SHUFFLES:
+                reached += datasets.inputs(stage)
+        return list(filter(datasets.reshuffles, reached))
 
     @property
     def starts_in_python(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from safetrain import marks
 from safetrain._private import editions
 from safetrain._private.editions.behaviour import LoaderOptions
 from safetrain.data import nests
@@ -20,6 +21,7 @@ from safetrain.data.source import Consumed, OutsideState, ResumePoint, SourceMem
 from safetrain.data.streams import Prepare, StreamSource
 from safetrain.data.worker_seeds import WorkerSeeds, state_of_generators
 from safetrain.fingerprints.computation import Fingerprint, of_tensors
+from safetrain.introspection.generators import generators_of, remember_generators
 
 _adopted: tuple[keras.utils.PyDataset, WorkerSeeds]  # set in worker processes only
 
@@ -68,6 +70,8 @@ class PyDatasetSource(StreamSource):
 
     def layouts(self, most: int) -> list[Layout]:
         count = most if self.batches is None else min(most, self.batches)
+        if left := marks.current():
+            left.undos.append(remember_generators(generators_of("data", self.given)))
         before = state_of_generators(self.given) if self._is_checkpointed else None
         batches = [self._prepare(self.given[index]) for index in range(count)]
         self.changes_when_read = before is not None and before != state_of_generators(self.given)
@@ -105,6 +109,8 @@ class PyDatasetSource(StreamSource):
     def why_inexact(self, *, has_changed: bool = False) -> str | None:
         if self.changes_when_read and self._loading.workers > 1 and not self._loading.use_multiprocessing:
             return "its PyDataset draws random numbers in several threads. Pass workers=1, or use_multiprocessing=True"
+        if self.changes_when_read and self._has_cut_a_read:
+            return "its PyDataset draws random numbers, and was stopped in the middle of a batch"
         if self.changes_when_read and self._has_lost_batches:
             return "its PyDataset draws random numbers, and its batches aren't dense arrays. Save at the ends of epochs"
         return None
@@ -172,7 +178,7 @@ class PyDatasetSource(StreamSource):
         super()._forget()
         self._last = None
         if self._workers:
-            self._workers.shutdown(cancel_futures=True)
+            self._workers.shutdown(wait=not self._has_cut_a_read, cancel_futures=True)
             self._workers = None
 
     def _open(self) -> Iterator[Any]:

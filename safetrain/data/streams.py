@@ -93,7 +93,7 @@ class StreamSource(Source):
         self._races_with_hooks = False
         self._trim = Trimmer()
         self._puller: int | None = None
-        self._wait_ended = self._is_stuck = False
+        self._wait_ended = self._is_stuck = self._has_cut_a_read = False
 
     @abc.abstractmethod
     def _open(self) -> Iterator[Any]:
@@ -121,12 +121,13 @@ class StreamSource(Source):
         self._pass = first_pass
 
     def end_wait(self) -> None:
-        self._wait_ended = True
+        self._wait_ended, self._has_cut_a_read = True, self._has_cut_a_read or self._puller is not None
         self._break_in()
 
     def read(self, budget: int | None, *, singly: bool = False) -> Chunk | None:
         ahead, self._ahead = self._ahead, None
-        chunk = self._result(ahead) if ahead else self._collect(1 if singly else budget)
+        # This thread never reads, since no signal could reach it inside a native call.
+        chunk = self._result(ahead or self._in_background(lambda: self._collect(1 if singly else budget)))
         if chunk is not None and budget != chunk.steps and not (singly and self._races_with_hooks):
             most = 1 if singly else budget and budget - chunk.steps
             self._ahead = self._in_background(lambda: self._collect(most))
@@ -147,18 +148,22 @@ class StreamSource(Source):
         return self._reader.submit(functools.partial(_on, graphs.requested_device(), job))
 
     def _result(self, future: Future[Any]) -> Any:
-        tries = itertools.count()
-        while not _is_done_within(future, _COLLECT_SECONDS):
-            if self._wait_ended and next(tries) == _TRIES_TO_END_A_WAIT:
-                self._is_stuck = True
-                raise WaitEnded(_STILL_READING)
-            if self._wait_ended:
-                self._break_in()
+        if not self._comes(future):
+            raise WaitEnded(_STILL_READING)
         return future.result()
 
+    def _comes(self, future: Future[Any]) -> bool:
+        """Wait for the reader. Give up if the wait has been ended, and the reader can't be stopped."""
+        tries = itertools.count()
+        while not self._is_stuck and not _is_done_within(future, _COLLECT_SECONDS):
+            if self._wait_ended:
+                self._is_stuck = next(tries) == _TRIES_TO_END_A_WAIT
+                self._break_in()
+        return future.done()
+
     def _wait_for_reader(self) -> None:
-        if self._ahead:
-            self._ahead.exception()
+        if self._ahead and not self._comes(self._ahead):
+            self._ahead = None
 
     def _forget(self) -> None:
         self._wait_for_reader()

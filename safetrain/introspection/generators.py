@@ -3,6 +3,7 @@
 import inspect
 import random
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,17 @@ def set_state(item: Any, state: Any) -> None:
         item.setstate(state)
     else:
         item.set_state(state)
+
+
+def remember_generators(generators: Mapping[str, Any]) -> Callable[[], None]:
+    """Return a function that puts these generators' present states back."""
+    states = [(each, get_state(each)) for each in generators.values()]
+
+    def undo() -> None:
+        for generator, state in states:
+            set_state(generator, state)
+
+    return undo
 
 
 def _library_globals(slot: Slot) -> list[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from safetrain import costs, packages
 from safetrain._private import editions, models
 from safetrain.loop.progress import ProgressBar
+from safetrain.loop.signals import HookEnded
 
 Phase = Literal["train", "test", "predict"]
 
@@ -39,7 +40,7 @@ class PerBlock(editions.EitherCallback):
 
     def __init__(self, callback: Any) -> None:
         super().__init__()
-        self.callback = callback
+        self.callback, self._supports_tf_logs = callback, False
         # For Keras's own loop. A trainer unwraps it.
         for name in dir(editions.EitherCallback):
             if name.startswith(("on_", "set_")):
@@ -109,7 +110,10 @@ def _call(callbacks: list[Any], hook: str, step: int, logs: dict[str, Any]) -> N
     if callbacks:
         with costs.part("callbacks"):
             for callback in callbacks:
-                editions.of(callback).batch_hook(callback, hook)(step, logs)
+                try:  # noqa: SIM105 (this runs on every step)
+                    editions.of(callback).batch_hook(callback, hook)(step, logs)
+                except HookEnded:
+                    pass
 
 
 def _is_idle(callback: Any, definer: str) -> bool:

@@ -1,16 +1,20 @@
 """The list of a call's callbacks: the user's, checked, with a History and a bar."""
 
+import contextlib
+import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from safetrain import arguments, costs
+from safetrain import arguments, costs, marks
 from safetrain._private import editions
 from safetrain._private.editions import kinds
 from safetrain.distribute.workers import Workers
 from safetrain.loop.batch_hooks import PerBlock
 from safetrain.loop.progress import ProgressBar
+from safetrain.loop.signals import HookEnded
 
 _WRITERS = kinds.callback(
     "ModelCheckpoint", "OrbaxCheckpoint", "TensorBoard", "CSVLogger", "RemoteMonitor", "ProgbarLogger"
@@ -20,7 +24,16 @@ _WRITERS = kinds.callback(
 def _timed(name: str) -> Callable[..., None]:
     @costs.timed("callbacks")
     def hook(self: Any, *args: Any, **kwargs: Any) -> None:
-        getattr(super(_Timed, self), name)(*args, **kwargs)
+        if left := marks.current():
+            left.hooks.add(name)
+        try:
+            getattr(super(_Timed, self), name)(*args, **kwargs)
+        except HookEnded as ended:  # the others get their turn, so that the state is whole enough to save
+            frames = (frame for frame, _ in traceback.walk_tb(ended.__traceback__))
+            stalled = next((each.f_locals["callback"] for each in frames if "callback" in each.f_locals), None)
+            for callback in list(itertools.dropwhile(lambda each: each is not stalled, self.callbacks))[1:]:
+                with contextlib.suppress(HookEnded):
+                    getattr(callback, name)(*args, **kwargs)
 
     return hook
 

@@ -15,6 +15,7 @@ from safetrain.resume.checkpointer import Checkpointer
 from safetrain.resume.position import Position
 from safetrain.resume.run import Run
 from safetrain.steps.base import Logs
+from safetrain.watching.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,12 @@ class Fit:
     validation: Validation | None
     checkpointer: Checkpointer
     stops: Stops
+    progress: Progress
 
     def train(self) -> None:
         run = self.run
         with self.start.training() as at:  # on_train_begin, then any restore
+            self.progress.epoch = at.epoch
             while not at.is_finished(run.epochs):
                 if (ended := self._epoch(at)) is None:
                     warn("Your input ran out of data, so training stops here.")
@@ -46,7 +49,9 @@ class Fit:
     def _epoch(self, at: Position) -> Position | None:
         """Train to the end of an epoch, and return the position after it; or None if it had no data."""
         run = self.run
+        self.progress.begin_epoch(at.epoch, run.feed.steps)
         self.start.begin_epoch(at)  # on_epoch_begin, then tracing
+        self.progress.has_read = True
         for at in self._blocks(at):  # noqa: B020
             self.stops.check(at)
             self.checkpointer.save_if_due(at)
@@ -80,7 +85,7 @@ class Fit:
                 at = at.after(block.steps, block.logs, run.feeds, stopped=at.stopped or block.stopping)
                 yield at
             return
-        # The guard has ended a wait for a batch. That lies between two blocks, so the check can save, and then raise.
+        # A signal or the guard has ended a wait for a batch. That lies between two blocks, so the check can save.
         yield at if at.is_in_epoch else at.after(0, {}, run.feeds, stopped=False)
 
     def _close_epoch(self, at: Position) -> Logs:
@@ -94,4 +99,5 @@ class Fit:
             validated = self.validation.run(run.model, run.callbacks, run.runner, self.stops.must_stop)
             if validated is None:
                 self.stops.stop(at)
+        self.progress.end_validation()
         return {**logs, **{f"val_{name}": value for name, value in validated.items()}}

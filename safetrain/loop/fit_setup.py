@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 from safetrain import activity
@@ -27,6 +28,8 @@ from safetrain.resume.ledger import Turn
 from safetrain.resume.replay import Replay
 from safetrain.resume.run import Run
 from safetrain.steps.runners import Runners
+from safetrain.watching.progress import Progress, history_of
+from safetrain.watching.publishing import published
 
 
 @contextlib.contextmanager
@@ -56,10 +59,16 @@ def open_fit(
         stack.enter_context(watching(guard, LoopStatus(feeds)))
         signals = stack.enter_context(Signals(terminations=checkpointer.is_saved))
         stops = Stops(guard, signals, workers, checkpointer)
+        progress = Progress(given.epochs.stop, feeds, given.epochs.start, history=functools.partial(history_of, host))
+        progress.title = host.name
+        progress.validation_may_be_endless = validation is not None and validation.feed.steps is None
+        stack.enter_context(stops.ending_stalls(progress, feeds))
         replay = Replay(stops.answer_signals)
         layouts = _read_and_find(run, checkpointer, replay)
+        stack.enter_context(published(progress, turn.series.name, turn.own_directory, guard))
         kind = ResumedStart if checkpointer.series.resuming else FreshStart
-        yield Fit(run, kind(run, layouts, validation, checkpointer, replay, on_traced), validation, checkpointer, stops)
+        start = kind(run, layouts, validation, checkpointer, replay, on_traced)
+        yield Fit(run, start, validation, checkpointer, stops, progress)
 
 
 def _read_and_find(run: Run, checkpointer: Checkpointer, replay: Replay) -> list[Layout]:

@@ -23,6 +23,8 @@ from safetrain.resume.schedule import Schedule
 from safetrain.resume.taking_up import TakingUp
 from safetrain.resume.untracked import Untracked
 from safetrain.state.store import LOOP
+from safetrain.watching.progress import Progress
+from safetrain.watching.publishing import published
 
 # A loop over single steps would spend its time on saving, so after its first rounds that gets a tenth at most.
 _ALWAYS_SAVED, _TRAINING_FOR_EACH_SAVE = 100, 10
@@ -46,8 +48,11 @@ class Rounds:
             if start < self._stop:
                 turn.note_training()
                 untracked, baseline = Untracked(self._state.tracked(), seeds), Baseline()
-                with self._passes.counting(), Signals(terminations=True) as signals:
+                progress = Progress(self._stop, epoch=start, unit="round")
+                watched = published(progress, turn.series.name, turn.own_directory, self._guard)
+                with self._passes.counting(), watched, Signals(terminations=True) as signals:
                     for number in range(start, self._stop):
+                        progress.epoch = number
                         try:
                             yield number
                         except GeneratorExit:  # a `break`, or an error in the round, whose state may be torn

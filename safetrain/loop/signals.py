@@ -2,12 +2,19 @@
 
 import os
 import signal
+import sys
 import threading
 from types import FrameType, TracebackType
 from typing import Any
 
+from safetrain import costs
+
 _holding: list["Signals"] = []
 _forking = threading.local()
+
+
+class HookEnded(BaseException):
+    """The error by which a signal ends a callback's hook that has stalled. A hook's own `except` doesn't catch it."""
 
 
 class Signals:
@@ -21,6 +28,7 @@ class Signals:
         self.received: signal.Signals | None = None
         self._names = ["SIGINT", *(["SIGTERM", "SIGUSR1"] if terminations else [])]
         self._previous: dict[signal.Signals, Any] = {}
+        self._interruption: tuple[type[BaseException], costs.Part] | None = None
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
@@ -53,7 +61,18 @@ class Signals:
             handler(self.received, None)
         return SystemExit(128 + self.received)
 
+    def interrupt(self, error: type[BaseException], part: costs.Part) -> None:
+        """From another thread: raise an error in the loop's, if that is still in `part`. It ends a system call too."""
+        if sys.platform != "win32" and self.received in self._previous:
+            self._interruption = error, part
+            signal.pthread_kill(threading.main_thread().ident or 0, self.received)
+
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if interruption := self._interruption:
+            self._interruption = None
+            if costs.is_in(interruption[1]):
+                raise interruption[0]
+            return
         if number == signal.SIGINT and self.received is not None:
             raise KeyboardInterrupt
         self.received = signal.Signals(number)

@@ -1,21 +1,28 @@
 """What can stop a fit from outside, asked between blocks: a signal, or the memory limit."""
 
+import contextlib
+import functools
 import signal
 import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
+from safetrain.data.feed import Feed
 from safetrain.distribute.workers import Workers
 from safetrain.errors import CheckpointError, MemoryLimitError
 from safetrain.leaks import Baseline
-from safetrain.loop.signals import Signals
+from safetrain.loop.signals import HookEnded, Signals
 from safetrain.memory import MemoryGuard
 from safetrain.memory.causes import Named
 from safetrain.memory.growth import roughly
 from safetrain.memory.guard import check_with_cause
+from safetrain.memory.watch import WaitEnded
 from safetrain.messages import tell, warn
 from safetrain.resume.checkpointer import Checkpointer
 from safetrain.resume.position import Position
 from safetrain.resume.run import Run
+from safetrain.watching.progress import Progress
+from safetrain.watching.stalls import Stalls
 
 _SECONDS_BETWEEN_FORECASTS = 2.0
 # A warm-up grows steadily too, so a forecast looks ahead only this many times as long as the fit has run.
@@ -30,7 +37,7 @@ class Stops:
         self._baseline = Baseline()
         self._out_of_memory: MemoryLimitError | None = None
         self._start: tuple[float, int] | None = None
-        self._next_forecast = 0.0
+        self._next_forecast, self._has_ended_input = 0.0, False
 
     def check(self, at: Position) -> None:
         if self.must_stop():
@@ -40,6 +47,33 @@ class Stops:
         """End the fit if a signal has come, without saving. It is for the time before the first step."""
         if self._signals.received:
             raise self._signals.answer()
+
+    @contextlib.contextmanager
+    def ending_stalls(self, progress: Progress, feeds: Sequence[Feed]) -> Iterator[None]:
+        """Name any stall in the block, and have a signal end it."""
+        stalls = Stalls(
+            progress, has_a_signal=lambda: self._signals.received, end_wait=functools.partial(self._end_wait, feeds)
+        )
+        try:
+            with stalls.watching():
+                yield
+        except (WaitEnded, HookEnded):  # at a point where nothing can be saved
+            if self._signals.received is None:
+                raise
+            raise self._signals.answer() from None
+
+    def _end_wait(self, feeds: Sequence[Feed], kind: str, describe: Callable[[], str]) -> None:
+        """End the wait of the loop's thread, from another."""
+        assert self._signals.received is not None
+        if kind == "callback":
+            tell(f"{self._signals.received.name} ends the wait for {describe()}. That hook stays unfinished.")
+            self._signals.interrupt(HookEnded, "callbacks")
+        elif not self._has_ended_input:  # which a save may be waiting for too
+            self._has_ended_input = True
+            for feed in feeds:
+                feed.source.end_wait()
+        else:
+            self._signals.interrupt(WaitEnded, "input")
 
     def stop(self, at: Position) -> NoReturn:
         """Save, and end the fit. This runs between blocks and never from `except`, where the state may be torn."""

@@ -15,6 +15,7 @@ from safetrain.data.inputs import Batching
 from safetrain.loop import own_methods
 from safetrain.loop.blocks import first_layouts
 from safetrain.loop.evaluate import evaluate
+from safetrain.memory.watch import WaitEnded
 from safetrain.messages import warn
 from safetrain.steps.base import Logs, Moment
 from safetrain.steps.runner import Runner
@@ -89,7 +90,11 @@ class Validation:
             nonlocal halted
             return (halted := must_stop())
 
-        logs = evaluate(model, self.runner, self.feed, callbacks, lambda: self.runner.refresh(Moment.EPOCH), halt)
+        try:
+            logs = evaluate(model, self.runner, self.feed, callbacks, lambda: self.runner.refresh(Moment.EPOCH), halt)
+        except WaitEnded:  # between two blocks, by a signal or at the memory limit
+            if self.runner.workers.count > 1 or not halt():
+                raise
         if halted:
             undo()
             return None

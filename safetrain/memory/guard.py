@@ -287,6 +287,11 @@ def check_with_cause(guard: MemoryGuard, likely_cause: LikelyCause) -> None:
     guard._check(likely_cause)
 
 
+def ceiling_of(guard: MemoryGuard) -> int | None:
+    """Return the bytes at which the guard would stop this process, as things stand."""
+    return None if math.isinf(left := guard.left(-math.inf)) else guard.limit or memory_usage() + int(left)
+
+
 def watching(guard: MemoryGuard, status: Status) -> contextlib.AbstractContextManager[None]:
     """Watch a loop that calls `guard.check()`, to see where memory rises, and to act while it waits for a batch."""
     return guard._watching(status)

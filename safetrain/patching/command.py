@@ -8,6 +8,8 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,12 @@ from typing import Any
 from safetrain.errors import CheckpointError
 from safetrain.messages import tell
 from safetrain.patching import child, page
+from safetrain.patching.other_programs import OtherPrograms
 from safetrain.resume.schedule import Schedule
 from safetrain.runs import command_line
 from safetrain.runs.supervisor import Supervisor
+from safetrain.state import disk
+from safetrain.state.locks import DirectoryLock
 
 SEED_FORMAT = 1
 _SEED_FILE = "safetrain-seed.json"
@@ -75,25 +80,66 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace, script: Seque
         parser.error("--resume has nothing to resume without --checkpoint-dir. Pass that too.")
     with tempfile.TemporaryDirectory(prefix="safetrain-") as journals:
         environment = child.environment(options, seed, journals if args.report else None)
-        command = [sys.executable, *script]
-        supervisor = Supervisor(command, limit=args.memory_limit, restarts=args.restarts, environment=environment)
+        onlooker = _Onlooker(args, " ".join(script), Path(journals), options.get("checkpoint_dir"))
+        supervisor = onlooker.supervisor = Supervisor(
+            [sys.executable, *script],
+            limit=args.memory_limit,
+            restarts=args.restarts,
+            environment=environment,
+            meanwhile=onlooker.look_soon,
+        )
         code = supervisor.run()
-        if args.report:
-            written = [json.loads(path.read_text()) for path in sorted(Path(journals).glob("*.json"))]
-            html = page.render(" ".join(script), code, args.memory_limit, supervisor.attempts, written)
-            try:
-                args.report.write_text(html, encoding="utf-8", errors="replace")
-            except OSError as error:
-                tell(f"can't write the page: {error}")
+        onlooker.finish(code)
     return code
+
+
+class _Onlooker:
+    """What the supervisor does beside its watch on memory: it keeps the page up to date, and looks for other programs.
+
+    That happens in another thread, since a slow disk mustn't delay a kill.
+    """
+
+    supervisor: Supervisor
+
+    def __init__(self, args: argparse.Namespace, script: str, journals: Path, directory: str | None) -> None:
+        self._args, self._script, self._journals = args, script, journals
+        self._others = OtherPrograms(Path(directory)) if directory else None
+        self._due = time.monotonic() + 1
+        self._looking: threading.Thread | None = None
+
+    def look_soon(self, pid: int) -> None:
+        if time.monotonic() >= self._due and not (self._looking and self._looking.is_alive()):
+            self._due = time.monotonic() + page.SECONDS_BETWEEN_PAGES
+            self._looking = threading.Thread(target=self._look, args=(pid,), daemon=True)
+            self._looking.start()
+
+    def finish(self, code: int) -> None:
+        if self._looking:
+            self._looking.join()
+        try:
+            self._write_page(code)
+        except OSError as error:
+            tell(f"can't write the page: {error}")
+
+    def _look(self, pid: int) -> None:
+        if self._others:
+            self._others.look(pid)
+        with contextlib.suppress(OSError):
+            self._write_page(None)
+
+    def _write_page(self, code: int | None) -> None:
+        if self._args.report:
+            written = [json.loads(path.read_text()) for path in sorted(self._journals.glob("*.json"))]
+            attempts, endings = list(self.supervisor.attempts), list(self.supervisor.endings)
+            html = page.render(page.Job(self._script, self._args.memory_limit, attempts, endings, written, code))
+            self._args.report.write_text(html, encoding="utf-8", errors="replace")
 
 
 def _directory(given: str, *, afresh: bool) -> Path:
     """Make the directory. With `afresh` its run is moved aside, once, so that this command's restarts resume."""
-    from safetrain.state.locks import DirectoryLock
-    from safetrain.state.store import set_aside, writable_directory  # the other commands start without NumPy
+    from safetrain.state.store import set_aside  # the other commands start without NumPy
 
-    directory = writable_directory("--checkpoint-dir", given)
+    directory = disk.writable_directory("--checkpoint-dir", given)
     if afresh:
         lock = DirectoryLock.acquire(directory, shared_here=False)
         if folder := set_aside(directory, [_SEED_FILE]):
@@ -123,11 +169,10 @@ def _fault_in(options: dict[str, Any]) -> str:
 def _seed_in(directory: Path) -> int:
     """Return the seed of the directory's run, drawn at its first start."""
     path = directory / _SEED_FILE
-    if not path.exists():
-        draft = path.with_suffix(f".{secrets.token_hex(4)}")
-        draft.write_text(json.dumps({"format": SEED_FORMAT, "seed": secrets.randbits(31)}))
-        draft.replace(path)
     try:
+        if disk.text_of(path) is None:
+            with disk.written_whole(path, path.with_suffix(f".{secrets.token_hex(4)}")) as file:
+                file.write(json.dumps({"format": SEED_FORMAT, "seed": secrets.randbits(31)}).encode())
         stored = json.loads(path.read_text())
         if stored["format"] <= SEED_FORMAT:
             return int(stored["seed"]) % 2**32

@@ -2,11 +2,8 @@
 
 import contextlib
 import contextvars
-import copy
 import dataclasses
-import inspect
-import itertools
-import os
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,10 +14,15 @@ import tensorflow as tf
 
 from safetrain import costs
 from safetrain._private import editions, keras_methods
-from safetrain.errors import CheckpointError, MemoryLimitError
+from safetrain.fallback import attempt as attempts
+from safetrain.fallback.keras_fit import Earlier, fit_in_keras
+from safetrain.fallback.keras_run import workers_of
+from safetrain.fallback.telling import once_keras_has_traced
 from safetrain.loop.fit_arguments import FitArguments
-from safetrain.patching import short_fits
+from safetrain.memory import MemoryGuard
+from safetrain.patching import children, short_fits
 from safetrain.patching.journal import Journal
+from safetrain.resume.identity import Description
 from safetrain.resume.ledger import Ledger, Turn, is_covered
 from safetrain.resume.series import checkpoint_options
 from safetrain.trainer import SafeTrainer
@@ -36,6 +38,9 @@ class KeptTrainer(SafeTrainer):
     The model holds it, so that the two die together. Keras's saving passes it by, and a copy of the model has none.
     """
 
+    description: Description | None = None
+    """That of a fit which has just failed, if it had come so far."""
+
     def __init__(self, model: keras.Model, router: "Router") -> None:
         super().__init__(model, **router.options)
         self.router, self.lock = router, threading.RLock()
@@ -49,6 +54,7 @@ class KeptTrainer(SafeTrainer):
         return type(None), ()
 
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
+        self.description = None
         return self._ours(name)(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -57,7 +63,11 @@ class KeptTrainer(SafeTrainer):
         if ledger is not None and (is_covered() or short_fits.is_left_out(ledger, work <= self._quick_work)):
             ledger = Ledger(dataclasses.replace(ledger.options, directory=None, saves_in_an_emergency=False))
         with (ledger or self._ledger).turn(given.runner.workers) as turn:
-            yield turn
+            try:
+                yield turn
+            except Exception:
+                self.description = turn.description
+                raise
             if not turn.series.resuming:
                 self._quick_work = short_fits.short_work(work, costs.seconds_of_training())
 
@@ -65,8 +75,10 @@ class KeptTrainer(SafeTrainer):
 class Router:
     """The trainers of one patch, and the choice between them and Keras."""
 
-    def __init__(self, options: dict[str, Any], journal: Journal, *, by_command: bool = False) -> None:
-        self.options, self._journal = options, journal
+    def __init__(
+        self, options: dict[str, Any], journal: Journal, note_a_step: Callable[[], None], *, by_command: bool = False
+    ) -> None:
+        self.options, self._journal, self._note_a_step = options, journal, note_a_step
         saving = checkpoint_options(**{name: options[name] for name in _OF_CHECKPOINTS if name in options})
         self.ledger = (
             Ledger(dataclasses.replace(saving, given_as="flags" if by_command else "arguments"), is_a_script=True)
@@ -74,12 +86,17 @@ class Router:
             else None
         )
         self._models: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
-        self._pid = os.getpid()
 
-    def route(self, model: keras.Model, name: str) -> Callable[..., Any] | None:
-        if _is_in_keras.get() or not tf.executing_eagerly() or os.getpid() != self._pid:
+    def route(self, model: keras.Model, name: str, *, is_forked: bool) -> Callable[..., Any] | None:
+        if _is_in_keras.get():
             return None
-        return lambda *args, **kwargs: self._call(model, name, args, kwargs)
+        if is_forked:
+            if name == "fit" and self.ledger:
+                children.tell_of_an_unsaved_fit()
+            return functools.partial(self._call_in_a_fork, model) if name == "fit" else None
+        if (backend := editions.of(model).keras.backend.backend()) != "tensorflow":
+            return functools.partial(self._fit_on, backend, model) if name == "fit" else None
+        return (lambda *args, **kwargs: self._call(model, name, args, kwargs)) if tf.executing_eagerly() else None
 
     def close(self) -> None:
         for model in list(self._models.values()):
@@ -89,61 +106,56 @@ class Router:
             self.ledger.close()
 
     def _call(self, model: keras.Model, name: str, args: Any, kwargs: Any) -> Any:
-        args, kwargs = [_rewindable(each) for each in args], {key: _rewindable(each) for key, each in kwargs.items()}
-        trainer, reason = None, None
+        attempt, trainer = attempts.Attempt(model, name, args, kwargs), None
+        if name == "train_on_batch":
+            self._note_a_step()
         try:
             trainer = self._trainer(model)
             if trainer.lock.acquire(blocking=False):  # a trainer serves one thread at a time
                 try:
-                    return trainer.call(name, args, kwargs)
+                    with attempt:
+                        return trainer.call(name, attempt.args, attempt.kwargs)
                 finally:
                     trainer.lock.release()
                     self._journal.called(model, trainer.report, trainer.plan if name == "fit" else None)
-        except (MemoryLimitError, CheckpointError):
-            raise
         except Exception as error:
-            if not costs.is_harmless(error):
+            if not attempts.is_a_reason(error):
                 raise
-            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
+            cause, may_recur = attempts.cause_of(error), attempts.may_recur_in_a_trace(error)
+        else:
+            return self._in_keras(model, name, args, kwargs, Earlier())
+        with once_keras_has_traced(functools.partial(self._tell, model, name, cause)) as tell_now:
+            description = trainer.description if trainer else None
+            earlier = Earlier(description, attempt.marks.hooks, (lambda: None) if may_recur else tell_now)
+            return self._in_keras(model, name, *attempt.taken_back(), earlier)
+
+    def _fit_on(self, backend: str, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        self._tell(model, "fit", f"Keras is running on {backend}, and safetrain's loop needs TensorFlow")
+        return self._in_keras(model, "fit", args, kwargs, Earlier())
+
+    def _call_in_a_fork(self, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        return self._in_keras(model, "fit", args, kwargs, Earlier(), is_saved=False)
+
+    def _in_keras(
+        self, model: keras.Model, name: str, args: Any, kwargs: Any, earlier: Earlier, *, is_saved: bool = True
+    ) -> Any:
         token = _is_in_keras.set(True)
         try:
-            again = {key: _rewound(each) for key, each in kwargs.items()}
-            result = keras_methods.own(name, editions.of(model))(model, *map(_rewound, args), **again)
+            if name != "fit":
+                return keras_methods.own(name, editions.of(model))(model, *args, **kwargs)
+            ledger = self.ledger if self.ledger and is_saved and not is_covered() else Ledger(checkpoint_options())
+            with ledger.turn(workers_of(model)) as turn:
+                guard = MemoryGuard(self.options.get("memory_limit", "auto"))
+                return fit_in_keras(model, args, kwargs, turn, guard, earlier)
         finally:
             _is_in_keras.reset(token)
-        if reason:  # if Keras has raised too, the fault was the program's, and its error says so
-            self._journal.fell_back(f"{type(model).__name__}.{name}", reason)
-        return result
+
+    def _tell(self, model: keras.Model, name: str, cause: str) -> None:
+        kept = ", with the memory limit" + " and a checkpoint after each epoch" * bool(self.ledger)
+        self._journal.fell_back(f"{type(model).__name__}.{name}", cause, kept * (name == "fit"))
 
     def _trainer(self, model: keras.Model) -> KeptTrainer:
         if (trainer := KeptTrainer.of(model)) is None or trainer.router is not self:
             trainer = vars(model)[_ATTRIBUTE] = KeptTrainer(model, self)
             self._models[id(model)] = model
         return trainer
-
-
-class _Rewindable(Iterator[Any]):
-    """A generator that remembers the batches before the first step, which Keras must get if the call falls back."""
-
-    def __init__(self, generator: Iterator[Any]) -> None:
-        self.generator, self.first = generator, list[Any]()
-        self._meter: costs.Meter | None = None
-
-    def __next__(self) -> Any:
-        self._meter = self._meter or costs.Meter.current()  # later batches are read in another thread
-        if self._meter and self._meter.steps:
-            self.first.clear()
-            return next(self.generator)
-        batch = next(self.generator)
-        self.first.append(copy.deepcopy(batch))  # a generator may refill one buffer
-        return batch
-
-
-def _rewindable(value: Any) -> Any:
-    return _Rewindable(value) if inspect.isgenerator(value) else value
-
-
-def _rewound(value: Any) -> Any:
-    return (
-        (batch for batch in itertools.chain(value.first, value.generator)) if isinstance(value, _Rewindable) else value
-    )

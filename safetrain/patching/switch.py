@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import inspect
+import os
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from safetrain import metal, packages
+from safetrain.patching import children
 from safetrain.patching.curing import Curing
 from safetrain.patching.imports import when_imported, when_keras_is_imported
 from safetrain.patching.journal import Journal
 
 if TYPE_CHECKING:
     from safetrain.patching.router import Router
+    from safetrain.patching.unsaved import UnsavedLoop
 
 _OF_ONE_MODEL = ("model", "train_step", "eval_step")
 
@@ -37,6 +40,10 @@ class Patch:
         self._undo.callback(lambda: None if _in_force else self.curing.stop())
         self._undo.callback(when_keras_is_imported(self._divert_keras))
         self._outer = outer if outer and outer._options == self._options else None
+        self._pid, self._unsaved = os.getpid(), cast("UnsavedLoop | None", None)
+        if self._options.get("checkpoint_dir") is not None and self._outer is None:
+            self._undo.callback(when_imported("tensorflow", self._watch_for_unsaved_loops))
+            self._undo.enter_context(children.warned())
         _in_force.append(self)
         self._undo.callback(_in_force.remove, self)
 
@@ -53,11 +60,6 @@ class Patch:
         self.undo()
 
     def _divert_keras(self) -> None:
-        import keras
-
-        if (backend := keras.backend.backend()) != "tensorflow":
-            self._journal.fell_back("every call", f"Keras is running on {backend}, and safetrain needs TensorFlow")
-            return
         from safetrain.loop import own_methods
 
         def divert(package: str) -> None:
@@ -74,11 +76,21 @@ class Patch:
             if self._router is None:
                 from safetrain.patching.router import Router
 
-                self._router = Router(self._options, self._journal, by_command=self._by_command)
+                self._router = Router(self._options, self._journal, self._note_a_step, by_command=self._by_command)
         return self._router
 
     def _route(self, model: Any, name: str) -> Any:
-        return self.router().route(model, name)
+        return self.router().route(model, name, is_forked=os.getpid() != self._pid)
+
+    def _watch_for_unsaved_loops(self) -> None:
+        from safetrain.patching.unsaved import UnsavedLoop
+
+        self._unsaved = UnsavedLoop()
+        self._undo.enter_context(self._unsaved.watching())
+
+    def _note_a_step(self) -> None:
+        if self._unsaved:
+            self._unsaved.note_a_step()
 
 
 _in_force: list[Patch] = []
@@ -92,7 +104,7 @@ def patch(**trainer_options: Any) -> Patch:
     """Cure TensorFlow's leaks, and send Keras's `fit`, `evaluate`, `predict` and `*_on_batch` to safetrain from now on.
 
     Each model gets one `SafeTrainer` with these options, which dies with it. A call that safetrain can't serve goes to
-    Keras's own method, and a line says so. With `checkpoint_dir`, the process's fits are saved and resumed.
+    Keras's own loop, and a line says so. With `checkpoint_dir`, the process's fits are saved and resumed.
     """
     metal.refuse_broken_install()
     import keras

@@ -24,7 +24,7 @@ from safetrain.resume.position import Position
 from safetrain.resume.python_state import Held
 from safetrain.resume.run import Run
 from safetrain.resume.series import Series
-from safetrain.state import checkpoints
+from safetrain.state import building, checkpoints
 from safetrain.variables import raw, view
 
 
@@ -68,9 +68,10 @@ class Checkpointer:
 
     def noting_files(self) -> contextlib.AbstractContextManager[None]:
         """Return the scope of all the fit's hooks."""
-        if not (self.identity and self.identity.may_write_files and self._run.workers.is_chief):
-            return contextlib.nullcontext()
-        return writes.listening(self._files, editions.of(self._run.model))
+        edition = editions.of(self._run.model)
+        if self.identity and self.identity.may_write_files and self._run.workers.is_chief:
+            return writes.listening(self._files, edition)
+        return writes.saving_models_whole(edition)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Alterations]:
@@ -116,6 +117,11 @@ class Checkpointer:
             is_due = schedule.due_after_epoch or at.is_finished(self._run.epochs)
         if is_due:
             self.save(at)
+
+    def is_due_after(self, at: Position) -> bool:
+        """Tell whether to save after an epoch, in a loop that can't save within one. It is a collective."""
+        is_early = (each := self._schedule) is not None and each.seconds and not each.due_after_block(at.steps)
+        return self._run.workers.any(not is_early or at.is_finished(self._run.epochs))
 
     @contextlib.contextmanager
     def holding_place(self) -> Iterator[None]:
@@ -226,5 +232,7 @@ class Checkpointer:
         tracked = run.runners.tracked(for_checkpoint=True)
         if run.model is run.runners.model and run.model.built:  # the order of EarlyStopping's best weights
             state["get_weights"] = tracked.positions(run.model.weights)
+        if run.runner.is_eager:  # no trace will build its layers
+            state["built for"] = building.configs_of(list(tracked.layers.values()))
         store = series.store or series.emergency_store()
         return checkpoints.save(store, tracked, state, copies, alone=series.replaces and not self.turn.has_saved)

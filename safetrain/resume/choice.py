@@ -101,6 +101,8 @@ def _size(match: Match) -> tuple[int, bool]:
 def _why_not_handed_back(match: Match, identity: Identity) -> str:
     if not match.is_finished(identity.description["epochs"]):
         return ""
+    if identity.doubt:
+        return identity.doubt
     if match.unrecorded:
         return f"its {match.unrecorded[0]} is new or has changed, and has seen nothing of the finished one"
     return (

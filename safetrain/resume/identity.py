@@ -32,6 +32,9 @@ class Identity:
         functions: The step functions, by name.
     """
 
+    doubt = ""
+    """Why it can't be shown to be a finished run, however alike the two look."""
+
     def __init__(
         self, tracked: Tracked, epochs: int, compiled: Mapping[str, Any] = {}, functions: Mapping[str, Any] = {}
     ) -> None:

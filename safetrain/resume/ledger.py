@@ -18,7 +18,7 @@ from safetrain.resume.choice import Choice, Situation
 from safetrain.resume.comparison import Match, Saved, compare
 from safetrain.resume.entries import Difference
 from safetrain.resume.growth import Growth
-from safetrain.resume.identity import Identity
+from safetrain.resume.identity import Description, Identity
 from safetrain.resume.series import CheckpointOptions, Series
 from safetrain.state import archive, store
 from safetrain.state.archive import MALFORMED
@@ -287,6 +287,7 @@ class Turn:
     def __init__(self, ledger: Ledger, workers: Workers, kind: str) -> None:
         self.options, self.is_chief = ledger.options, workers.is_chief
         self.series = Series(store.series_name(kind, ledger.count + 1))
+        self.description: Description | None = None
         self.has_saved = False
         self.was_stopped = False
         """Whether a signal has ended it, after a save."""
@@ -294,7 +295,13 @@ class Turn:
         """Whether the script is done with it, although it ends in an exception."""
         self._ledger, self._workers, self._kind = ledger, workers, kind
 
+    @property
+    def own_directory(self) -> Path | None:
+        """The directory, if this process is the one that writes there."""
+        return self.options.directory if self.is_chief else None
+
     def find(self, identity: Identity) -> Series:
+        self.description = identity.description
         self.series = self._ledger.find(identity, self._kind, self._workers)
         return self.series
 

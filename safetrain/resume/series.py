@@ -9,7 +9,8 @@ from typing import Any, Literal
 from safetrain.resume.comparison import Match
 from safetrain.resume.schedule import Schedule
 from safetrain.state.archive import Archive
-from safetrain.state.store import Store, writable_directory
+from safetrain.state.disk import writable_directory
+from safetrain.state.store import Store
 
 
 @dataclass(frozen=True)

@@ -82,13 +82,15 @@ def _checksum_of_some(tracked: Tracked) -> str:
     floats = [
         each
         for each in map(raw, tracked.all_weights)
-        if each.dtype.is_floating
+        if tf.as_dtype(each.dtype).is_floating
         and each.synchronization != tf.VariableSynchronization.ON_READ  # which is a collective
     ]
     layers = [layer for top in tracked.layers.values() for layer in models.all_layers(top)]
     own = {id(raw(each)) for layer in layers for each in models.own_weights(layer)}
     small = [
-        each for each in floats if (id(each) in own or not own) and (each.shape.num_elements() or 0) <= _MARKED_SIZE
+        each
+        for each in floats
+        if (id(each) in own or not own) and (tf.TensorShape(each.shape).num_elements() or 0) <= _MARKED_SIZE
     ]
     chosen = {id(each): each for each in [*small[:_MARKED_WEIGHTS], *small[-_MARKED_WEIGHTS:]]} or dict(
         enumerate(floats[-1:])
@@ -98,7 +100,7 @@ def _checksum_of_some(tracked: Tracked) -> str:
 
 def _origin(array: np.ndarray, initializer: Any) -> str | None:
     if initializer is not None and array.dtype.kind == "f":
-        if np.allclose(np.asarray(initializer(array.shape, dtype=array.dtype.name)), array, atol=1e-6):
+        if np.allclose(keras.ops.convert_to_numpy(initializer(array.shape, dtype=array.dtype.name)), array, atol=1e-6):
             return _PLAIN if type(initializer).__name__ in _FIXED else _DRAWN
         return _SET
     first = array.flat[0] if array.size else 0

@@ -18,6 +18,7 @@ from safetrain import costs
 from safetrain._private import scopes
 from safetrain._private.editions import Edition, kinds
 from safetrain.introspection.libraries import is_followed
+from safetrain.state.whole_models import save_whole
 
 
 class Listener(Protocol):
@@ -41,10 +42,15 @@ def listening(listener: Listener, edition: Edition) -> Iterator[None]:
     """Tell `listener` of what the hooks in this thread write, for the length of the block."""
     before, _thread.listener = getattr(_thread, "listener", None), listener
     try:
-        with scopes.patched(listening, _wrap_files), scopes.patched(edition, functools.partial(_wrap_model, edition)):
+        with scopes.patched(listening, _wrap_files), saving_models_whole(edition):
             yield
     finally:
         _thread.listener = before
+
+
+def saving_models_whole(edition: Edition) -> contextlib.AbstractContextManager[None]:
+    """Return a scope in which a failed or killed save of a model leaves its earlier file whole."""
+    return scopes.patched(edition, functools.partial(_wrap_model, edition))
 
 
 def _wrap_files() -> Callable[[], None]:
@@ -61,7 +67,8 @@ def _wrap_files() -> Callable[[], None]:
 
 def _wrap_model(edition: Edition) -> Callable[[], None]:
     model = edition.keras.Model
-    return _replace([(model, name, _wrapped(vars(model)[name], _save)) for name in ("save", "save_weights", "export")])
+    whole = {name: _wrapped(vars(model)[name], save_whole) for name in ("save", "save_weights")}
+    return _replace([(model, name, _wrapped(each, _save)) for name, each in {**whole, "export": model.export}.items()])
 
 
 _CHECKPOINT_WRITERS = (

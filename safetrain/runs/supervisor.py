@@ -39,7 +39,8 @@ _KEYBOARD_SIGNALS = _signals("SIGINT", "SIGQUIT")
 class Supervisor:
     """Runs a command with this process's streams and signals, and kills the command's process tree at `limit`.
 
-    Without `restarts` it runs the command once, and leaves any advice to its caller.
+    Without `restarts` it runs the command once, and leaves any advice to its caller. `meanwhile` is called with the
+    command's process id after each reading of its memory.
     """
 
     def __init__(
@@ -49,10 +50,13 @@ class Supervisor:
         limit: int | None,
         restarts: Restarts | None,
         environment: Mapping[str, str] | None = None,
+        meanwhile: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.attempts: list[Growth] = []
         """The readings of each attempt's memory."""
-        self._environment = dict(environment or {})
+        self.endings: list[str] = []
+        """Why each attempt ended early, or "" if the script ended by itself."""
+        self._environment, self._meanwhile = dict(environment or {}), meanwhile
         self._command = command
         self._limit = limit
         self._restarts = restarts
@@ -69,6 +73,7 @@ class Supervisor:
                 notes = take_notes(notes_path)
                 reason = killed_because or next(iter(notes["restart"]), None)
                 if code == 0 or reason is None:
+                    self.endings.append("")
                     return code
                 monitor.tree.kill()  # whatever the script left running would count against the next attempt
                 # A guard inside knows what the script was doing. If it stopped the script itself, it has said so.
@@ -76,6 +81,7 @@ class Supervisor:
                     seen = Cause(leak)
                 cause = (dead_end(notes) or seen.text or monitor.growth.describe()) if killed_because else ""
                 tell(f"the script ended early: {reason.rstrip('.')}. {cause}".rstrip())
+                self.endings.append(f"{reason.rstrip('.')}. {cause or dead_end(notes) or leak}".rstrip())
                 if self._restarts is None or self._stop_signal is not None or code - 128 in _STOP_SIGNALS:
                     return code
                 is_dead_end = bool(dead_end(notes)) or not (seen.restart_helps or notes["progress"])
@@ -108,6 +114,7 @@ class Supervisor:
                 monitor.tree.kill()
                 child.wait()
                 return _KILLED, monitor, f"it was killed because {breach}", monitor.growth.cause(writes.latest)
+            self._meanwhile(child.pid)
             time.sleep(monitor.pause)
         code = child.returncode if child.returncode >= 0 else 128 - child.returncode
         if code == _KILLED and oom_kills() > oom_kills_before:

@@ -168,8 +168,12 @@ class _Arrays:
         if not entry.startswith(_SHARED):
             yield self._own, entry
             return
-        if not (path := self._shared.path(entry.removeprefix(_SHARED))).exists():
-            raise Damaged(f"it needs {path}, which holds weights that don't change. Copy the whole directory")
+        try:
+            (path := self._shared.path(entry.removeprefix(_SHARED))).stat()
+        except FileNotFoundError as error:
+            raise Damaged(
+                f"it needs {error.filename}, which holds weights that don't change. Copy the whole directory"
+            ) from None
         with open(path, "rb") as file:
             entries = Entries(file)
             if verify and entry not in self._verified:

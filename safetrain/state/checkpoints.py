@@ -134,7 +134,7 @@ def _values(names: list[str], variables: list[Any], frozen: Collection[int]) -> 
 def _frozen(weights: Sequence[Any], optimized: Collection[int | None]) -> set[int]:
     """Return the ids of the weights that are worth storing once for all checkpoints."""
     untrained = [each for at, each in enumerate(weights) if (at not in optimized if optimized else not each.trainable)]
-    large = [each for each in untrained if raw(each).shape.is_fully_defined() and nbytes(each) >= _LEAST_SHARED_ARRAY]
+    large = [each for each in untrained if None not in raw(each).shape and nbytes(each) >= _LEAST_SHARED_ARRAY]
     return set(map(id, large)) if sum(map(nbytes, large)) >= _LEAST_SHARED_IN_ALL else set()
 
 

@@ -11,7 +11,8 @@ from safetrain.errors import CheckpointError
 from safetrain.memory import format_size
 from safetrain.state.archive import MALFORMED, Archive
 from safetrain.state.entries import Damaged
-from safetrain.state.store import files_at
+from safetrain.state.status import Status, clock_time
+from safetrain.state.store import files_at, series_in
 
 VERSION = 1
 _EMPTY: dict[str, Any] = {"newest": None, "position": None, "history": {}, "models": [], "variables": {}}
@@ -19,7 +20,11 @@ _EMPTY: dict[str, Any] = {"newest": None, "position": None, "history": {}, "mode
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the report on a directory or on one file, as plain JSON values."""
-    return {"version": VERSION, "series": [_series(name, paths) for name, paths in files_at(path).items()]}
+    directory = Path(path).expanduser().absolute()
+    status = Status.read(directory)
+    series = files_at(path) if status is None else series_in(directory)  # a run may have yet to save
+    run = status and {"state": status.state(directory), **vars(status)}
+    return {"version": VERSION, "run": run, "series": [_series(name, paths) for name, paths in series.items()]}
 
 
 def is_sound(report: dict[str, Any]) -> bool:
@@ -27,7 +32,7 @@ def is_sound(report: dict[str, Any]) -> bool:
 
 
 def to_text(report: dict[str, Any]) -> str:
-    blocks = []
+    blocks = [_of_run(report)] if report["run"] else []
     for series in report["series"]:
         rows = [("models", ", ".join(series["models"]))] if series["models"] else []
         for group, size in series["variables"].items():
@@ -45,12 +50,20 @@ def to_text(report: dict[str, Any]) -> str:
     return "".join(each if each.isprintable() or each == "\n" else "?" for each in "\n\n".join(blocks))
 
 
+def _of_run(report: dict[str, Any]) -> str:
+    run = dict(report["run"])
+    state, saves = run.pop("state"), [file["written"] for each in report["series"] for file in each["files"]]
+    facts = Status(**run).facts(state) | {"last save": clock_time(max(saves)) if saves else "none yet"}
+    return "\n".join(f"{label + ':':10} {text}" for label, text in facts.items())
+
+
 def _series(name: str, paths: list[Path]) -> dict[str, Any]:
     files, newest = [], _EMPTY
     for path in paths:
         file = {"name": path.name, "bytes": 0, "sound": False, "fault": None, "format": None, "position": None}
+        file["written"] = 0.0
         try:
-            file["bytes"] = path.stat().st_size
+            file |= {"bytes": path.stat().st_size, "written": path.stat().st_mtime}
             newest = _summary(saved := Archive(path))
             file |= {"sound": True, "format": saved.format, "position": newest["position"]}
         except (Damaged, CheckpointError, OSError) as fault:

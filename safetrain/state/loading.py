@@ -13,7 +13,7 @@ from safetrain._private import editions
 from safetrain._private.editions import kinds
 from safetrain.errors import CheckpointError
 from safetrain.messages import tell, warn
-from safetrain.state import contents
+from safetrain.state import contents, disk
 from safetrain.state.archive import MALFORMED, Archive
 from safetrain.state.checkpoints import is_a_setting, role_of
 from safetrain.state.contents import Address, Match, ModelMismatch
@@ -194,7 +194,8 @@ def _is_finished(state: Mapping[str, Any]) -> bool:
 
 
 def _ending(saved: Archive) -> Archive | None:
-    if not (path := Shared(saved.path.parent).ending_of(saved.path)).exists():
+    path = Shared(saved.path.parent).ending_of(saved.path)
+    if path.parent.name not in disk.names_in(saved.path.parent) or path.name not in disk.names_in(path.parent):
         return None
     ending, weights = Archive(path), saved.variables["weights"]
     if [weights[at]["is"] for at in ending.state["positions"]] != [each["is"] for each in ending.variables["weights"]]:

@@ -1,5 +1,6 @@
 """A lock on a checkpoint directory, which the system releases when its process dies."""
 
+import contextlib
 import errno
 import os
 import sys
@@ -33,8 +34,13 @@ class DirectoryLock:
 
     def __init__(self, path: Path, shared_here: bool) -> None:
         self._shared_here = shared_here
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._close = weakref.finalize(self, os.close, descriptor)
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise CheckpointError(
+                f"{path.parent} can't be locked: {error.strerror}. Mend the directory, or choose another."
+            ) from error
+        self._close = weakref.finalize(self, _let_go, descriptor, os.getpid())
         try:
             _lock(descriptor)
         except OSError as error:
@@ -52,15 +58,34 @@ def _busy(directory: Path) -> CheckpointError:
     )
 
 
+def _let_go(descriptor: int, owner: int) -> None:
+    if owner == os.getpid():  # a child that is being started may hold a copy of the descriptor
+        with contextlib.suppress(OSError):
+            _unlock(descriptor)
+    os.close(descriptor)
+
+
 if sys.platform == "win32":
     import msvcrt
 
     def _lock(descriptor: int) -> None:
         msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
+    def _unlock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+
 else:
     import fcntl
 
     def _lock(descriptor: int) -> None:
-        # Unlike flock, this isn't inherited by forked data workers, which may outlive a killed trainer.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # copying the file would drop a `lockf`
+
+    def _unlock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def _release_in_child() -> None:
+        """Keep a forked data worker, which may outlive a killed trainer, from holding its lock."""
+        for lock in list(DirectoryLock._held.values()):
+            lock.release()
+
+    os.register_at_fork(after_in_child=_release_in_child)

@@ -5,6 +5,9 @@ import dataclasses
 import json
 from pathlib import Path
 
+from safetrain.errors import CheckpointError
+from safetrain.state import disk
+
 FORMAT = 1
 NAME = "safetrain-run.json"
 
@@ -24,15 +27,15 @@ class RunRecord:
 
     @classmethod
     def read(cls, directory: Path) -> "RunRecord":
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            stored = json.loads((directory / NAME).read_text())
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            stored = json.loads(disk.text_of(directory / NAME) or "")
             marks = {str(name): list(map(str, listed)) for name, listed in stored["marks"].items()}
             return cls(list(map(str, stored["used"])), bool(stored["ended"]), list(map(str, stored["left"])), marks)
         return cls()
 
     def write(self, directory: Path) -> None:
         """Write the record, unless the directory has it already."""
-        if self != self.read(directory):
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, CheckpointError):
+            if self != self.read(directory):
                 (draft := directory / f"{NAME}.unfinished").write_text(json.dumps({"format": FORMAT, **vars(self)}))
                 draft.replace(directory / NAME)

@@ -1,11 +1,11 @@
-"""A series of checkpoint files in a directory: atomic, durable, and never more than the last two."""
+"""A series of checkpoint files in a directory: atomic, durable, and as a rule only the last two."""
 
 import contextlib
 import functools
 import os
 import re
-import secrets
 import shutil
+import stat
 import tempfile
 import threading
 import time
@@ -15,36 +15,18 @@ from typing import Any
 
 from safetrain.errors import CheckpointError
 from safetrain.messages import warn
-from safetrain.state import archive, disk, record, shared
+from safetrain.state import archive, disk, record, shared, status
 from safetrain.state.archive import Archive, Variable, Variables
 from safetrain.state.entries import Damaged
 from safetrain.state.shared import Shared, Span
 
 FIT, LOOP = "fit", "loop"
 _KEPT = 2
+# Drive uploads a file some time after it was written, so there the first of each of a few periods stays too.
+_PERIODS_KEPT_ON_DRIVE, _SECONDS_OF_A_PERIOD = 3, 20 * 60
 _NAME = re.compile(r"safetrain-(?P<series>loop\d*|fit\d+)-(?P<number>\d{8,})\.npz")
 _writing = threading.Lock()  # or one thread's save could remove what another's is about to share
-
-
-def writable_directory(name: str, directory: Any) -> Path:
-    """Create a directory if need be, and check that a file can be made in it."""
-    if not isinstance(directory, (str, os.PathLike)):
-        raise TypeError(f"`{name}` must be a path, but is {directory!r}.")
-    if "://" in os.fspath(directory):
-        raise CheckpointError(
-            f"`{name}` is {directory}, but must be on a mounted file system, where a rename is atomic."
-        )
-    path = Path(directory).expanduser().absolute()
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        # On Windows, `tempfile` takes a refusal for a name in use, and tries again almost without end.
-        (probe := path / f".safetrain-{secrets.token_hex(8)}").touch()
-        probe.unlink()
-    except OSError as error:
-        raise CheckpointError(
-            f"`{name}` is {path}, where nothing can be written ({error.strerror}). Choose another directory."
-        ) from error
-    return path
+_last_written: dict[tuple[Path, str], int] = {}  # by any store of this process
 
 
 class Store:
@@ -54,10 +36,13 @@ class Store:
         self.directory, self._series, self._prefix = directory, series, f"safetrain-{series}-"
         self.shared = Shared(directory)
         self._damaged: set[Path] = set()
+        self._last_seen = 0
 
     def latest(self, *, needed: bool = True) -> Archive | None:
         """Return the newest whole checkpoint. If all are damaged and one is `needed`, that is an error."""
-        return _newest_sound(self._paths(), self._damaged, "Remove it to start afresh." if needed else None)
+        paths = self._paths()
+        self._last_seen = max(map(_number, paths), default=0)
+        return _newest_sound(paths, self._damaged, "Remove it to start afresh." if needed else None)
 
     def write(
         self, state: Mapping[str, Any], variables: Variables, copies: Mapping[str, Span] = {}, *, alone: bool = False
@@ -69,13 +54,14 @@ class Store:
         """
         earlier = self._paths()
         whole = [old for old in earlier if old not in self._damaged]
-        path = self.directory / f"{self._prefix}{_number(earlier[-1]) + 1 if earlier else 1:08}.npz"
+        path = self.directory / f"{self._prefix}{self._next_number(earlier):08}.npz"
         with _writing, self._explaining_failure(whole):
             for name, span in copies.items():
                 self.shared.put_copy(name, span)
             with disk.written_whole(path, self.directory / f"{self._prefix}unfinished") as file:
                 archive.write(file, state, variables, self.shared, copies)
-            for old in set(earlier) - set([] if alone else whole[1 - _KEPT :]):
+            _last_written[self.directory, self._series] = self._last_seen = _number(path)
+            for old in set(earlier) - set([] if alone else self._still_needed(whole)):
                 disk.remove(old)
             self._remove_what_none_shares()
         return path
@@ -91,6 +77,25 @@ class Store:
         """Return the size of the series' own files."""
         return sum(path.stat().st_size for path in self._paths())
 
+    def _next_number(self, earlier: Sequence[Path]) -> int:
+        """Return the next file's number, unless that would supersede a file which this run has never seen."""
+        last = max(map(_number, earlier), default=0)
+        if last > self._last_seen and last != _last_written.get((self.directory, self._series)):
+            raise CheckpointError(
+                f"{earlier[-1]} has appeared since this run began, as when a mount lists its files late or another "
+                "machine writes there. Nothing has been removed. Run again to go on from that file."
+            )
+        return max(last, self._last_seen) + 1
+
+    def _still_needed(self, whole: Sequence[Path]) -> list[Path]:
+        firsts: dict[float, Path] = {}
+        for path in whole if disk.is_on_drive(self.directory) else ():
+            try:
+                firsts.setdefault(path.stat().st_mtime // _SECONDS_OF_A_PERIOD, path)
+            except OSError:
+                return list(whole)
+        return [*list(firsts.values())[-_PERIODS_KEPT_ON_DRIVE:], *whole[1 - _KEPT :]]
+
     @contextlib.contextmanager
     def _explaining_failure(self, whole: Sequence[Path]) -> Iterator[None]:
         try:
@@ -103,8 +108,8 @@ class Store:
             ) from error
 
     def _remove_what_none_shares(self) -> None:
-        if self.shared.folder.exists():
-            with contextlib.suppress(OSError, CheckpointError):  # what can't be read now may need any of it
+        with contextlib.suppress(OSError, CheckpointError):  # what can't be read now may need any of it
+            if stat.S_ISDIR(self.shared.folder.lstat().st_mode):  # and no link to another directory's
                 paths = [self.directory / name for name in os.listdir(self.directory) if _NAME.fullmatch(name)]
                 needed = {name for path in paths for name in _shared_by(path, path.stat().st_mtime_ns)}
                 self.shared.keep_only(needed | {self.shared.ending_of(path).name for path in paths})
@@ -116,7 +121,7 @@ class Store:
 def series_in(directory: Path) -> dict[str, list[Path]]:
     """Return each series' files, oldest first. The fits come in their order, and then the loops."""
     series: dict[str, list[Path]] = {}
-    named = filter(None, (_NAME.fullmatch(path.name) for path in directory.glob("safetrain-*")))
+    named = filter(None, map(_NAME.fullmatch, disk.names_in(directory)))
     for name in sorted(named, key=lambda name: (kind_and_number(name["series"]), int(name["number"]))):
         series.setdefault(name["series"], []).append(directory / name[0])
     return series
@@ -137,7 +142,7 @@ def set_aside(directory: Path, also: Collection[str] = ()) -> Path | None:
         return None
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("earlier-%Y%m%d-%H%M%S-"), dir=directory))
     shutil.copymode(directory, folder)
-    others = (directory / name for name in (shared.FOLDER, record.NAME, *also))
+    others = (directory / name for name in (shared.FOLDER, record.NAME, status.NAME, *also))
     for path in [*(path for paths in series.values() for path in paths), *filter(Path.exists, others)]:
         path.rename(folder / path.name)
     return folder
@@ -151,7 +156,7 @@ def files_at(path: Any) -> dict[str, list[Path]]:
     try:
         if path.is_file():
             return {name["series"] if (name := _NAME.fullmatch(path.name)) else path.stem: [path]}
-        inside = [each for each in sorted(path.iterdir()) if os.path.isdir(each)]
+        inside = [each for each in sorted(path.iterdir()) if os.path.isdir(each) and os.access(each, os.R_OK)]
     except OSError as error:
         raise CheckpointError(f"{path} can't be read: {error.strerror}. Pass a run's `checkpoint_dir`.") from error
     if series := series_in(path):

@@ -191,15 +191,13 @@ def test_a_wait_for_an_import_gets_on_with_a_hook_whose_loader_is_of_the_old_kin
     del sys.modules["awaited"]
 
 
-def test_the_notebooks_extension_waits_for_keras_and_another_back_end_is_left_alone():
+def test_the_notebooks_extension_waits_for_keras():
     code = (
         "import os, sys, safetrain; safetrain.load_ipython_extension(None); assert 'keras' not in sys.modules\n"
         "import keras, numpy; from safetrain.patching.router import KeptTrainer\n"
         "def is_ours(): (m := keras.Sequential([keras.layers.Dense(1)])).predict_on_batch(numpy.ones((1, 1)))"
         "; return KeptTrainer.of(m) is not None\n"
-        "print(is_ours()); safetrain.unload_ipython_extension(None); print(is_ours())\n"
-        "keras.backend.backend = lambda: 'jax'; safetrain.patch(); print(is_ours())"
+        "print(is_ours()); safetrain.unload_ipython_extension(None); print(is_ours())"
     )
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
-    assert ran.stdout.split() == ["True", "False", "False"]
-    assert "Keras is running on jax" in ran.stderr
+    assert ran.stdout.split() == ["True", "False"]

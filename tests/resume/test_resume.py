@@ -153,8 +153,9 @@ class Pages(keras.utils.PyDataset):
         ),
         (lambda: safe_dataset(numbered(12), batch_size=2, shuffle=True), None),
         (Pages, None),
+        (lambda: rows().shuffle(12).map(tf.identity).shuffle(3).batch(2), None),
     ],
-    ids=["arrays", "shuffled", "endless", "unknown length", "cached", "nested shuffle", "safe_dataset", "PyDataset"],
+    ids=["arrays", "shuffled", "endless", "no length", "cached", "nested", "safe_dataset", "PyDataset", "two shuffles"],
 )
 def test_a_resumed_run_sees_exactly_the_remaining_batches(source, steps):
     def job(extra, **options):

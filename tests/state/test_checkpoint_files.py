@@ -286,8 +286,9 @@ def test_an_old_checkpoint_is_emptied_on_drive_and_one_that_is_held_ends_no_fit(
 
     (tmp_path / folder).mkdir()
     store = Store(tmp_path / folder, "loop")
-    size = (first := store.write({}, {})).stat().st_size
+    store.write({}, {})  # which Drive keeps for longer
+    size = (second := store.write({}, {})).stat().st_size
     monkeypatch.setattr("pathlib.Path.unlink", refuse)
     for _ in range(2):
         store.write({}, {})
-    assert first.stat().st_size == (size if size_in_the_trash is None else size_in_the_trash)
+    assert second.stat().st_size == (size if size_in_the_trash is None else size_in_the_trash)

@@ -190,6 +190,7 @@ def test_the_json_of_inspect_is_as_released_and_needs_no_tensorflow():
     report, at = json.loads(printed), {"epoch": 1, "step": 3, "steps": 6, "finished": None}
     assert ending == "1 False" and report["version"] == 1
     fit, loop = report["series"]
+    assert report["run"] is None and all(file.pop("written") for each in (fit, loop) for file in each["files"])
     assert fit == {
         "name": "fit1",
         "newest": SAMPLE.name,

@@ -23,6 +23,10 @@ DEFAULT = Edition()
 class EitherCallback(keras.callbacks.Callback):
     """A callback that the loops of both editions accept."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._supports_tf_logs = True  # so that Keras 2 needn't fetch each step's logs for it
+
     def _implements_train_batch_hooks(self) -> bool:
         return True
 

@@ -18,6 +18,7 @@ global_state = Module("keras.src.backend.common.global_state")
 
 Scope = contextlib.AbstractContextManager[Any]
 
+_BACKEND = keras.backend.backend()
 _SCOPES = ("current_call_ctx", "stateless_scope", "symbolic_scope", "autocast_scope", "remat_scope_stack")
 
 
@@ -81,7 +82,7 @@ class Edition:
 
     package, number = "keras", 3
     keras: Any = keras
-    loop_module = "keras.src.backend.tensorflow.trainer"
+    loop_module = f"keras.src.backend.{_BACKEND}.trainer"
     """Where `fit` and its kin are written."""
     behaviour = KerasBehaviour()
 
@@ -238,7 +239,7 @@ class Edition:
 
     def backend_variable(self, variable: Any) -> tf.Variable:
         """Return the `tf.Variable` behind one, where `.value` may give a cast copy."""
-        return variable._value if isinstance(variable, keras.Variable) else variable
+        return variable._value if isinstance(variable, keras.Variable) and _BACKEND == "tensorflow" else variable
 
     def as_in_format_1(self, tracked: Any) -> Any:
         """Return what stood for an object in the checkpoints of 0.1.0."""
