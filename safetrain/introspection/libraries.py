@@ -1,5 +1,6 @@
 """Tells the libraries that a checkpoint leaves alone from installed code, which is as much a part of a run as any."""
 
+import dataclasses
 import inspect
 import sys
 import types
@@ -46,7 +47,8 @@ def is_followed(value: Any) -> bool:
 
 def holds_state(value: Any) -> bool:
     """Tell whether an object's attributes may be state of the run."""
-    return _is_users_or_outside(value, _OPAQUE)
+    is_made = type(value).__module__ == "types" and dataclasses.is_dataclass(value)  # `make_dataclass`, before 3.12
+    return is_made or _is_users_or_outside(value, _OPAQUE)
 
 
 def _is_users_or_outside(value: Any, libraries: Collection[str]) -> bool:

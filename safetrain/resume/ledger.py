@@ -56,6 +56,7 @@ class Ledger:
         self._has_failed = self._has_explained = self._has_begun = False
         self._interrupted: str | None = None
         self._record, self._had_ended, self._draws = RunRecord(), True, 0
+        self._is_the_first_run = False
         self._growth = Growth()
 
     @property
@@ -141,6 +142,7 @@ class Ledger:
     def _begin(self) -> None:
         self._has_begun, record = True, RunRecord.read(self._directory)
         self._record, self._had_ended = RunRecord([], record.ended, record.left, record.marks), record.ended
+        self._is_the_first_run = not record.used
         # If these are the same in two runs, the program has seeded them.
         self._draws = checksum([get_state(each) for each in global_generators().values()]) or 0
         if self._is_a_script:
@@ -262,7 +264,8 @@ class Ledger:
             self._write_record()
 
     def _write_record(self) -> None:
-        if self._record.used:
+        # A file's mark must be there before the first checkpoint is, but an earlier run's record stands until then.
+        if self._record.used or (self._is_the_first_run and self._record.marks):
             self._record.write(self._directory)
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ def servers():
         yield both
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 4, 6, 7, 11, 13, 22])
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 6, 7, 11, 13, 107, 115])
 def test_a_restarted_script_ends_as_an_undisturbed_one_and_an_edited_one_never_gets_its_result(seed, servers):
     outcome = restarting.trial(seed, *servers)
     assert outcome.restart == "same" and outcome.edit in ("refused", "new"), outcome.details
