@@ -1,6 +1,7 @@
 """The packages that Keras comes in, for code that tells its modules from the user's without importing any."""
 
-KERAS = ("keras", "tf_keras")
+KERAS_2 = "tf_keras"
+KERAS = ("keras", KERAS_2)
 
 
 def is_keras(module: object) -> bool:

@@ -25,6 +25,7 @@ jobs:
           - { python: "3.11", command: .ci/run }
           - { python: "3.10", command: scripts/test }
           - { python: "3.12", command: TENSORFLOW=2.18 scripts/test }
+          - { python: "3.12", command: 'TENSORFLOW=2.18 scripts/test -m "" tests/cures tests/keras_2' }
           - { python: "3.13", command: scripts/test }
           - { python: "3.14", command: scripts/test }
           - { python: "3.12", command: KERAS=3.12 scripts/test }

@@ -4,7 +4,9 @@ import random
 import sys
 from typing import Any
 
-_CONTEXT, _KERAS_2 = "tensorflow.python.eager.context", "tf_keras.src.backend"
+from safetrain import packages
+
+_CONTEXT, _KERAS_2 = "tensorflow.python.eager.context", f"{packages.KERAS_2}.src.backend"
 
 
 def tensorflow_seed() -> int | None:

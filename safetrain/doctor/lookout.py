@@ -118,10 +118,12 @@ class Lookout:
             report_cause("")
             return
         place = f" at {found.where}" + f" (`{found.code}`)" * bool(found.code) if found.where else ""
+        # On a busy machine no growth looks steady. One cause behind two rises in a row is as telling.
+        is_lasting = is_steady or bool(place and place in (Named.sentence or ""))
         Named.sentence = f"The cause is{place or ' this'}: {found.evidence} {found.fix}"
         report_cause(Named.sentence)
         rate = diagnosis.mib_per_round * MIB
-        if is_steady and rate and not self._has_forecast:
+        if is_lasting and rate and not self._has_forecast:
             self._has_forecast = True
             tell(
                 f"memory grows by {format_size(int(rate))} a second, and will reach its limit in about "

@@ -105,7 +105,7 @@ class Unread(Source):
 
     def __init__(self, parts: Sequence[Any], given: Mapping[str, Any], model: Any, *, is_training: bool) -> None:
         self._parts, self._is_training = parts, is_training
-        self._is_keras_2 = editions.of(model).number == 2
+        self._can_skip_epochs = editions.of(model) is editions.DEFAULT
         self._is_shuffled, self._is_capped = is_training and bool(given["shuffle"]), bool(given["steps_per_epoch"])
         self.data = parts[0] if (behind := distribution.dataset_behind(parts[0])) is None else behind
         self._own: Source | None = None
@@ -126,8 +126,8 @@ class Unread(Source):
     def can_be_replayed(self) -> bool:
         """Whether going through the skipped epochs brings Keras's iterator to where it was."""
         if isinstance(self.data, tf.data.Dataset):
-            return not self._is_keras_2 and (self._is_capped or int(self.data.cardinality()) >= 0)
-        return not self._is_keras_2 and self.is_described and stream_kind(self.data) is None
+            return self._can_skip_epochs and (self._is_capped or int(self.data.cardinality()) >= 0)
+        return self._can_skip_epochs and self.is_described and stream_kind(self.data) is None
 
     @property
     def must_be_read_again(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from safetrain import packages
 from safetrain._private import models
 from safetrain._private.editions import kinds
 from safetrain.fingerprints.values import checksum
@@ -68,7 +69,7 @@ class Reach(Walk):
         own = {
             name: each for name, each in attributes(callback).items() if name not in _SET_UP_BY_KERAS or not remembered
         }
-        if type(callback).__module__.partition(".")[0] in ("keras", "tf_keras", "safetrain"):
+        if type(callback).__module__.partition(".")[0] in (*packages.KERAS, "safetrain"):
             own = {
                 name: each
                 for name, each in own.items()

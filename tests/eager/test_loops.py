@@ -7,7 +7,7 @@ import tensorflow as tf
 from tests.eager.loops import LOOPS, descend, rows
 from tests.eager.twins import same_with_the_patch
 
-QUICK = ["classifier", "actor_critic", "vae", "gradient_penalty_that_begins_late", "grad_cam"]
+QUICK = ["classifier", "gradient_penalty_that_begins_late", "grad_cam"]
 # Under a tape, these models can't run as traces.
 EAGER_MODELS = {"style_transfer": "another of its results", "grad_cam": "another of its results", "maml": "twice"}
 

@@ -39,6 +39,7 @@ def test_a_port_reaches_the_weights_of_its_eager_original(name):
     assert_close(port.main(epochs=1, **options).get_weights(), original.get_weights())
 
 
+@pytest.mark.slow
 def test_dqn_reaches_the_weights_of_its_eager_original_on_a_few_traces():
     agent = dqn.main(steps=12)
     keras.utils.set_random_seed(0)

@@ -36,7 +36,9 @@ INPUTS = {
 
 
 @pytest.mark.filterwarnings("ignore:`shuffle=True` is ignored")
-@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * ("two" not in each)) for each in INPUTS]
+)
 def test_keras_gets_the_seeds_the_data_and_the_callbacks_as_they_were(name):
     expected = program(keras, INPUTS[name])
     with safetrain.patch(), untraceable():

@@ -21,7 +21,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [next(iter(CASES)), *(pytest.param(n, marks=pytest.mark.slow) for n in [*CASES][1:])])
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_step_that_we_cant_trace_resumes_to_the_result_of_plain_keras(name):
     with untraceable():
         check_kill_and_resume(keras, CASES[name][0], **CASES[name][1])

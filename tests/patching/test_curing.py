@@ -25,6 +25,7 @@ for step in range(40):
 """
 
 
+@pytest.mark.slow
 def test_a_cure_gets_a_line_at_the_end_and_on_the_page_and_a_healthy_script_none():
     Path("train.py").write_text(SCRIPT)
     said = command("run", "--report", "page.html", "train.py", "anneal").stderr.splitlines()

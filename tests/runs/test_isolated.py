@@ -30,7 +30,7 @@ from tests.memory.processes import MIB, ends_soon, run_python, start_python, wri
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks from a server")
 
 
-@pytest.fixture(params=["forked", "spawned"])
+@pytest.fixture(params=["forked", pytest.param("spawned", marks=pytest.mark.slow)])
 def either_start(request, monkeypatch):
     if request.param == "spawned":
         monkeypatch.setattr(launch._servers, "fork", lambda limit: None)

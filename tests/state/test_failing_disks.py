@@ -88,7 +88,8 @@ def fit_to(stop):
     return rounds, int(model.optimizer.iterations)
 
 
-@pytest.mark.parametrize("train", [count_to, pytest.param(fit_to, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("train", [count_to, fit_to])
+@pytest.mark.slow
 def test_an_error_in_any_one_operation_of_a_resume_and_a_save_loses_nothing(train):
     train(3)
     shutil.move("run", "kept")

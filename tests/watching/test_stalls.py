@@ -143,10 +143,10 @@ class Batches(keras.utils.PyDataset):
         return X + index, Y
 
 
-PLACES = [pytest.param(each, marks=pytest.mark.slow) for each in ("validation", "a batch's hook")]
+PLACES = [pytest.param(each, marks=pytest.mark.slow) for each in ("training", "validation", "a batch's hook")]
 
 
-@pytest.mark.parametrize("where", ["training", "an epoch's hook", *PLACES])
+@pytest.mark.parametrize("where", ["an epoch's hook", *PLACES])
 def test_a_signal_ends_the_wait_and_the_saved_run_resumes_exactly(where):
     released, is_armed = threading.Event(), [False]
 

@@ -143,6 +143,7 @@ def test_uneven_parts_train_as_the_whole_batch_does(case):
     assert_same_fit(make, x, y, sample_weight=weights, batch_size=22, size=7, tolerance=tolerance)
 
 
+@pytest.mark.slow
 def test_single_rows_a_short_last_batch_validation_and_prediction_agree():
     trainer, theirs = assert_same_fit(scheduled, X, Y, batch_size=16, size=1, validation_split=0.25)
     assert_close(trainer.predict(X, verbose=0), theirs.predict(X, verbose=0))
@@ -150,6 +151,7 @@ def test_single_rows_a_short_last_batch_validation_and_prediction_agree():
     assert_close(trainer.train_on_batch(X[:5], Y[:5]), theirs.train_on_batch(X[:5], Y[:5]))
 
 
+@pytest.mark.slow
 def test_batches_of_many_shapes_agree():
     def batches():
         for rows, length in [(9, 6), (8, 4), (7, 5), (10, 3), (11, 6), (12, 2), (3, 4)]:
