@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,19 @@ _kinds_that_call: dict[str, bool] = {}
 
 APART, PROGRAM = "safetrain_apart", "safetrain_program"
 """The marks of a graph whose tracing must leave nothing in any cache, and of a function that a trainer has built."""
+
+
+def ancestors(
+    roots: Iterable[tf.Operation], follow: Callable[[tf.Operation, tf.Tensor], bool] = lambda *_: True
+) -> set[tf.Operation]:
+    """Return these ops and all that they read, through the inputs that `follow(op, input)` accepts."""
+    found = set(pending := list(roots))
+    while pending:
+        op = pending.pop()
+        fresh = {tensor.op for tensor in op.inputs if follow(op, tensor)} - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def claim(traced: Any, mark: str) -> None:

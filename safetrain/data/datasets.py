@@ -278,9 +278,10 @@ def _skip_passes(
     progress: Callable[[], None],
 ) -> None:
     """Open some passes, and read `pass_cap` batches of each. The `first` may be open already, with some `pulled`."""
+    reshuffles = PipelineInfo(dataset).reshuffles if passes and pass_cap == 0 else []
     for _ in range(passes):
         if first is None and pass_cap == 0:  # a shuffle opens its input only once it is read, so each is opened here
-            for shuffle in PipelineInfo(dataset).reshuffles:
+            for shuffle in reshuffles:
                 iter(shuffle)
         else:
             discard(first or iter(dataset), pass_cap and max(0, pass_cap - pulled), progress)

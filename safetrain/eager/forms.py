@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from safetrain.introspection.lookups import Identity
+
 Form = tuple[Any, ...]
 """A kind of value, followed by what else is needed to make it again."""
 
@@ -18,21 +20,6 @@ _CONSTANTS = (type(None), bool, int, float, str)
 
 class Unsupported(Exception):
     """The sign of a value that a trace can't stand for."""
-
-
-class _Same:
-    """A variable, compared by identity."""
-
-    __slots__ = ("variable",)
-
-    def __init__(self, variable: Any) -> None:
-        self.variable = variable
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.variable is other.variable
-
-    def __hash__(self) -> int:
-        return id(self.variable)
 
 
 class Parts:
@@ -65,7 +52,7 @@ class Parts:
             return object, value, repr(value)  # which tells 1 from 1.0 and True
         if isinstance(value, (keras.Variable, tf.Variable)):
             self.variables.append(value)
-            return _Same, _Same(value), id(getattr(value, "constraint", None))
+            return Identity, Identity(value), id(getattr(value, "constraint", None))
         if kind is tf.IndexedSlices:
             return kind, *map(self.form_of, (value.values, value.indices, value.dense_shape))
         raise Unsupported(f"a {kind.__name__}")
@@ -88,7 +75,7 @@ def assemble(form: Form, tensors: Sequence[tf.Tensor]) -> Any:
         return tensor
     if kind is dict:
         return {key: assemble(each, tensors) for key, each in parts}
-    if kind in (object, _Same):
-        return parts[0] if kind is object else parts[0].variable
+    if kind in (object, Identity):
+        return parts[0] if kind is object else parts[0].value
     values = [assemble(each, tensors) for each in parts]
     return kind(*values) if kind is tf.IndexedSlices else kind(values)

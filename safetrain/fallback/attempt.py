@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from safetrain import costs, marks
+from safetrain import costs
 from safetrain._private import models
 from safetrain.data import py_datasets, streams
 from safetrain.errors import CheckpointError, MemoryLimitError, SafeTrainError
@@ -29,14 +29,6 @@ class Attempt:
         if name == "fit":  # which alone draws a seed
             self._layers, self._restore = len(models.all_layers(model)), remember_generators(global_generators())
             self.marks.undos.append(self._restore_generators)
-
-    def __enter__(self) -> "Attempt":
-        self._collecting = marks.collected(self.marks)
-        self._collecting.__enter__()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._collecting.__exit__(*exception)
 
     def taken_back(self) -> tuple[list[Any], dict[str, Any]]:
         """Undo what the attempt has moved, and return the arguments for Keras."""

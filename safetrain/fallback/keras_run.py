@@ -104,7 +104,7 @@ class Unread(Source):
     """An input that Keras reads. Our own source for it, if there is one, describes it."""
 
     def __init__(self, parts: Sequence[Any], given: Mapping[str, Any], model: Any, *, is_training: bool) -> None:
-        self._parts, self._is_training = parts, is_training
+        self._is_training = is_training
         self._can_skip_epochs = editions.of(model) is editions.DEFAULT
         self._is_shuffled, self._is_capped = is_training and bool(given["shuffle"]), bool(given["steps_per_epoch"])
         self.data = parts[0] if (behind := distribution.dataset_behind(parts[0])) is None else behind

@@ -63,7 +63,7 @@ class Computation:
 
     def of_output(self, tensor: tf.Tensor) -> Fingerprint:
         """Describe an output, with the writes to each metric's variable that it reads."""
-        writes = {write for op in _ancestors([tensor.op]) for write in self._log_writes.get(op.name, ())}
+        writes = {write for op in graphs.ancestors([tensor.op]) for write in self._log_writes.get(op.name, ())}
         return self._fingerprint(list(writes), [tensor])
 
     def of_all(self) -> Fingerprint:
@@ -71,7 +71,7 @@ class Computation:
 
     def _fingerprint(self, ops: list[tf.Operation], outputs: list[tf.Tensor]) -> Fingerprint:
         total = _hash(sum(self._numbers[op.name] for op in ops), [self._numbers[each.name] for each in outputs])
-        used = _ancestors([*ops, *(each.op for each in outputs)]) if self._sketches else ()
+        used = graphs.ancestors([*ops, *(each.op for each in outputs)]) if self._sketches else ()
         return {
             "checksum": f"{total:016x}",
             "near": [each for op, own in self._sketches.items() if op in used for each in own],
@@ -138,15 +138,6 @@ def combined(parts: Iterable[Fingerprint | str]) -> Fingerprint:
         "checksum": f"{_hash([each['checksum'] for each in listed]):016x}",
         "near": [sketch for each in listed for sketch in each["near"]],
     }
-
-
-def _ancestors(ops: list[tf.Operation]) -> set[tf.Operation]:
-    """Return these ops, and all whose outputs they are computed from."""
-    pending, seen = list(ops), set(ops)
-    while pending:
-        pending += (fresh := {source.op for source in pending.pop().inputs} - seen)
-        seen |= fresh
-    return seen
 
 
 def _settings(op: tf.Operation) -> list[tuple[str, bytes]]:

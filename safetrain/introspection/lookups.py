@@ -22,6 +22,24 @@ Lookup = Callable[[Any, Any], Any]
 FIELDS = (types.MemberDescriptorType, type(collections.namedtuple("Pair", "first").first))  # type: ignore[attr-defined]
 
 
+class Identity:
+    """An object, such as a variable, that is compared and hashed by identity."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__} at {id(self.value):#x}>"
+
+
 def reference(value: Any) -> Reference:
     """Return a function that gives `value`: a weak one, where its type allows that."""
     if type(value).__weakrefoffset__ and not isinstance(value, types.MethodType):

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from safetrain import costs
+from safetrain import costs, marks
 from safetrain._private import editions, keras_methods
 from safetrain.fallback import attempt as attempts
 from safetrain.fallback.keras_fit import Earlier, fit_in_keras
@@ -113,7 +113,7 @@ class Router:
             trainer = self._trainer(model)
             if trainer.lock.acquire(blocking=False):  # a trainer serves one thread at a time
                 try:
-                    with attempt:
+                    with marks.collected(attempt.marks):
                         return trainer.call(name, attempt.args, attempt.kwargs)
                 finally:
                     trainer.lock.release()

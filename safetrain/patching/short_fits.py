@@ -2,6 +2,7 @@
 
 import math
 
+from safetrain.data.inputs import DEFAULT_BATCH_SIZE
 from safetrain.data.table import Table
 from safetrain.loop.fit_arguments import FitArguments
 from safetrain.resume.ledger import Ledger
@@ -27,6 +28,6 @@ def work_of(given: FitArguments) -> float:
     how, data = given.batching, given.data
     if how.steps:
         return how.steps * len(given.epochs)
-    return (
-        math.ceil(len(data.rows) / (how.batch_size or 32)) * len(given.epochs) if isinstance(data, Table) else math.inf
-    )
+    if not isinstance(data, Table):
+        return math.inf
+    return math.ceil(len(data.rows) / (how.batch_size or DEFAULT_BATCH_SIZE)) * len(given.epochs)

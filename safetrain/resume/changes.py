@@ -16,7 +16,7 @@ import tensorflow as tf
 from safetrain.fingerprints.values import checksum
 from safetrain.introspection.generators import get_state, set_state
 from safetrain.introspection.libraries import is_followed
-from safetrain.introspection.lookups import put
+from safetrain.introspection.lookups import Identity, put
 from safetrain.introspection.reach import COMPARED_WHOLE, Reach, is_a_handle
 from safetrain.introspection.uses import is_array_like
 from safetrain.introspection.walk import KERAS_OWNERS, VARIABLES, Path, Slot, has_random_state
@@ -130,20 +130,10 @@ def _content(slot: Slot) -> Any:
     if isinstance(value, Iterator) and not is_a_file(value):
         return "iterator", _progress(value)
     if isinstance(value, (list, dict, set, collections.deque)):  # too long to go through
-        return _Same(value), len(value)
+        return Identity(value), len(value)
     if is_array_like(value) and hasattr(value, "iloc"):
-        return _Same(value), value.shape, checksum(value.tail(_ROWS_OF_A_FRAME).to_numpy(dtype=str))
-    return _Same(getattr(value, "__func__", value))
-
-
-class _Same:
-    """An object, compared by identity."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return Identity(value), value.shape, checksum(value.tail(_ROWS_OF_A_FRAME).to_numpy(dtype=str))
+    return Identity(getattr(value, "__func__", value))
 
 
 def _parts(slot: Slot) -> int | dict[Any, int | None] | None:

@@ -15,7 +15,7 @@ from safetrain.data.batches import as_tensor, own_copy
 from safetrain.data.chunks import Chunk
 from safetrain.data.layout import Layout, LeafSpec, StaticLeaf
 from safetrain.errors import RetraceError
-from safetrain.introspection.lookups import PLAIN
+from safetrain.introspection.lookups import PLAIN, Identity
 from safetrain.introspection.owners import OwnerScan
 from safetrain.introspection.watcher import Watcher
 from safetrain.steps.numbers import Numbers, repeats_a_list
@@ -42,22 +42,6 @@ class Settings:
     static: frozenset[str]
     max_traces: int
     jit: bool
-
-
-class _Identity:
-    """An argument that can't be hashed, such as a variable, compared by identity."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __repr__(self) -> str:
-        return f"<{type(self.value).__name__} at {id(self.value):#x}>"
 
 
 class _OutsideValues:
@@ -232,12 +216,12 @@ def _fixed(value: Any) -> StaticLeaf:
     try:
         hash(value)
     except TypeError:
-        return StaticLeaf(type(value), _Identity(value))
+        return StaticLeaf(type(value), Identity(value))
     return StaticLeaf(type(value), value)
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.value if isinstance(value, _Identity) else value
+    return value.value if isinstance(value, Identity) else value
 
 
 def _conform(name: str, argument: Any, spec: Any) -> Any:

@@ -1,6 +1,6 @@
 """Walks a finished graph, and copies some of its ops into the one that is being traced."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -9,19 +9,6 @@ from safetrain._private import graphs
 
 Values = dict[str, tf.Tensor]
 """Tensors of the new graph, by the names of those that they stand for."""
-
-
-def ancestors(
-    roots: Iterable[tf.Operation], follow: Callable[[tf.Operation, tf.Tensor], bool] = lambda *_: True
-) -> set[tf.Operation]:
-    """Return these ops and all that they read, through the inputs that `follow(op, input)` accepts."""
-    found = set(pending := list(roots))
-    while pending:
-        op = pending.pop()
-        fresh = {tensor.op for tensor in op.inputs if follow(op, tensor)} - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def running_ops(graph: tf.Graph) -> list[tf.Operation]:
@@ -35,7 +22,7 @@ def in_order(graph: tf.Graph, roots: Iterable[tf.Operation]) -> list[tf.Operatio
 
     The two differ where a gradient has given an earlier loop more inputs.
     """
-    live = ancestors(roots)
+    live = graphs.ancestors(roots)
     pending, done = [op for op in reversed(graph.get_operations()) if op in live], dict[tf.Operation, None]()
     while pending:
         if before := [tensor.op for tensor in pending[-1].inputs if tensor.op not in done]:

@@ -29,3 +29,13 @@ def test_a_library_that_asks_hears_that_autograph_is_on():
     assert tf.function(with_autograph_on, autograph=False)(tf.constant(-2)) == 2
     with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
         tf.function(as_keras_2_calls_a_layer, autograph=False)(tf.constant(-2))
+
+
+def test_ancestors_are_what_an_op_reads_through_the_inputs_that_are_followed():
+    with tf.Graph().as_default():
+        left, right = tf.constant(1.0), tf.constant(2.0)
+        negated = -right
+        total = left + negated
+        tf.square(total)
+    assert graphs.ancestors([total.op]) == {total.op, left.op, negated.op, right.op}
+    assert graphs.ancestors([total.op], lambda _, tensor: tensor is not negated) == {total.op, left.op}

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.copying import ancestors, arguments_of, in_order, reads_only_a_shape
+from safetrain.tracing.copying import arguments_of, in_order, reads_only_a_shape
 from safetrain.tracing.interpreter import Interpreter, Stop, is_repeatable
 from safetrain.tracing.rewrites.context import RewriteContext
 from safetrain.tracing.rewrites.sites import Site
@@ -108,7 +108,7 @@ class _Check:
         forms = [_Form(site, each, self._differentiable) for each in calls]
         captures = {id(outer): outer for form in forms for outer, _ in form.graph.captures}
         inputs = {key: each for key, each in captures.items() if tf.is_symbolic_tensor(each)}
-        needed = ancestors((each.op for each in inputs.values()), lambda _, x: x.op not in self._repeatable)
+        needed = graphs.ancestors((each.op for each in inputs.values()), lambda _, x: x.op not in self._repeatable)
         if all(map(is_repeatable, [*needed, *(op for form in forms for op in form.ops)])):
             self._repeatable |= needed
             self._stops.append(Stop(list(inputs.values()), compare))

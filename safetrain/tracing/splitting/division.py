@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.copying import ancestors, reads_only_a_shape
+from safetrain.tracing.copying import reads_only_a_shape
 from safetrain.tracing.splitting.rows import SELECTING, Rows, UnsplittableError
 
 _ADDING_OVER_ROWS = (
@@ -57,12 +57,12 @@ class Division:
 
         self._active = self._descendants(op for op in self._ops if op in self._of_weights and self._makes_rows(op))
         by_row = [op for op in gradients if op in self._active and any(map(self._has_rows, (*op.inputs, *op.outputs)))]
-        self._local = ancestors(by_row, lambda op, _: not reads_only_a_shape(op)) & self._active
+        self._local = graphs.ancestors(by_row, lambda op, _: not reads_only_a_shape(op)) & self._active
         self.coupling = self._find_coupling()
         if self.coupling is not Coupling.NONE:  # a gradient that reads a part's own statistics is that part's
             mixed = [op for op in gradients if any(map(self._is_statistic, op.inputs))]
-            self._local |= ancestors(mixed, lambda op, _: not reads_only_a_shape(op)) & self._active
-        self._inner, self._late = self._divide(ancestors(gradients, lambda op, _: op not in self.settled))
+            self._local |= graphs.ancestors(mixed, lambda op, _: not reads_only_a_shape(op)) & self._active
+        self._inner, self._late = self._divide(graphs.ancestors(gradients, lambda op, _: op not in self.settled))
         if not self._late.isdisjoint(by_row):
             raise UnsplittableError("a gradient depends on a variable that the step has just changed")
 
@@ -118,13 +118,17 @@ class Division:
 
     def leading_to(self, roots: Iterable[tf.Operation], is_shared: Sharing) -> list[tf.Operation]:
         """Return the ops that a part runs to reach these. Whatever changes a variable runs once, and so elsewhere."""
-        found = ancestors(roots, lambda op, x: not (op in self._writers or op in self.settled or is_shared(op, x)))
+        found = graphs.ancestors(
+            roots, lambda op, x: not (op in self._writers or op in self.settled or is_shared(op, x))
+        )
         return [op for op in self._ops if op in found and op not in self._writers]
 
     def outside(self, roots: Iterable[tf.Operation]) -> list[tf.Operation]:
         """Return the ops that must run on the whole batch, before the loop, to reach these."""
         roots = [*roots, *(op for op in self._writers - self._late if op.outputs)]
-        found = ancestors(set(roots) - self._inner, lambda op, x: op not in self.settled and x.op not in self._inner)
+        found = graphs.ancestors(
+            set(roots) - self._inner, lambda op, x: op not in self.settled and x.op not in self._inner
+        )
         return [op for op in self._ops if op in found and op not in self._late]
 
     def _custom_gradients(self) -> list[tf.Operation]:
