@@ -91,7 +91,9 @@ class Stalls:
         if wait.seconds < _SECONDS_BEFORE_CPU_COUNTS or time.monotonic() < self._next_thought:
             return
         self._next_thought = time.monotonic() + _SECONDS_BEFORE_CPU_COUNTS  # it takes a look at every process
-        wait.cpu = wait.cpu or (time.monotonic(), waits.cpu_seconds())
+        if wait.cpu is None:  # work that held the GIL may have kept us out until now, and it takes two readings to tell
+            wait.cpu = time.monotonic(), waits.cpu_seconds()
+            return
         longest = self._longest.get(wait.sort, 0.0)
         if self._has_a_signal() and wait.kind in _SECONDS_OF_GRACE:
             grace = min(max(_SECONDS_OF_GRACE[wait.kind], 2 * longest), _MOST_GRACE)

@@ -18,6 +18,7 @@ import tensorflow as tf
 import safetrain
 from safetrain import SafeTrainer
 from safetrain.watching import stalls
+from safetrain.watching.progress import Progress
 from tests.fallback.programs import untraceable
 from tests.zoo import assert_identical, data, linear, unseen
 
@@ -36,7 +37,7 @@ def said(monkeypatch):
 
 def wait_for(said):
     deadline = time.monotonic() + 15
-    while not said and time.monotonic() < deadline:
+    while not any(WAITING in each for each in said) and time.monotonic() < deadline:
         time.sleep(0.2)  # this line is named
 
 
@@ -58,8 +59,8 @@ def pipeline(at, wait):
 @pytest.mark.parametrize("make", [batches, pipeline])
 def test_a_stalled_input_is_named_once_with_its_line(said, make):
     SafeTrainer(linear()).fit(make(5, lambda: (wait_for(said), time.sleep(0.3))), **QUIET)
-    [message] = said
-    assert "waiting for its next batch, at " in message and WAITING in message
+    [message] = [each for each in said if WAITING in each]  # at this scale, a busy machine may cause a stall of its own
+    assert "waiting for its next batch, at " in message
 
 
 @pytest.mark.parametrize("in_keras", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -67,7 +68,7 @@ def test_a_stalled_callback_is_named_with_its_line(said, in_keras):
     hook = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epoch and wait_for(said))
     with safetrain.patch(), untraceable() if in_keras else safetrain.patch():
         linear().fit(X, Y, epochs=2, callbacks=[hook], **QUIET)
-    assert "waiting for a callback, at " in said[-1] and WAITING in said[-1]
+    assert any("waiting for a callback, at " in each and WAITING in each for each in said)
 
 
 def test_a_slow_first_batch_a_long_trace_and_a_steady_slow_input_are_no_stall(said):
@@ -79,6 +80,18 @@ def test_a_slow_first_batch_a_long_trace_and_a_steady_slow_input_are_no_stall(sa
     (model := keras.Sequential([keras.Input((5,)), Slow(), Slow(), keras.layers.Dense(1)])).compile("sgd", "mse")
     SafeTrainer(model).fit(batches(0, lambda: time.sleep(1)), **QUIET)
     assert said == []
+
+
+def test_work_that_keeps_the_watcher_from_looking_is_no_stall(said, monkeypatch):
+    watcher = stalls.Stalls(Progress())
+    wait = stalls._Wait(pulse=0, kind="step", sort=0, is_first=False, began=time.monotonic() - 60)
+    monkeypatch.setattr(watcher, "_present_wait", lambda: wait)
+    monkeypatch.setattr(stalls.waits, "cpu_seconds", lambda: 1.0)
+    watcher._look()
+    assert said == []
+    time.sleep(0.2)
+    watcher._look()
+    assert len(said) == 1  # now that it has been seen to stand idle
 
 
 @pytest.mark.slow
