@@ -88,6 +88,17 @@ def instructions(code: CodeType, offsets: range | None = None) -> Iterator[Op]:
         joins, effect = False, 0
 
 
+def statements(code: CodeType) -> Iterator[list[Op]]:
+    """Yield the instructions of `code` and of the functions inside it, cut after each store, jump and dropped value."""
+    for each in with_inner_code(code):
+        statement = []
+        for op in instructions(each):
+            statement.append(op)
+            if op.name.startswith(("STORE", "POP_TOP", "END", "RETURN")):
+                yield statement
+                statement = []
+
+
 def catches_errors(code: CodeType) -> bool:
     """Tell whether `code` has a `try` statement. A `with` is none."""
     names = [each.opname for each in dis.get_instructions(code)]

@@ -2,9 +2,7 @@
 
 import collections
 import datetime
-import functools
 import os
-import re
 import sys
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -20,6 +18,7 @@ from safetrain.introspection.bytecode import listing
 from safetrain.introspection.uses import Uses, is_array_like
 from safetrain.introspection.walk import VARIABLES
 from safetrain.resume.entries import A_NAME, Entries, add, spelled
+from safetrain.resume.texts import WAYS_TO_WRITE, Texts
 from safetrain.variables import raw, view
 
 CODE = "code in "
@@ -27,8 +26,6 @@ PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 """Code can be compared only within one release of Python."""
 
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "default_timer")
-_OF_FILES = re.compile(r"save|write|open|load|read|dump|export|path|dir|file|log_|to_csv|to_json", re.IGNORECASE)
-_WAYS_TO_WRITE = ("w", "a", "x", "wb", "ab", "wt", "at", "w+", "a+")
 _YEAR, _READ_WHOLE, _MOST_SHOWN = 365 * 86400, 256 << 20, 8
 
 
@@ -60,7 +57,7 @@ def describe_data(uses: Uses) -> tuple[Entries, int | None]:
             if not _is_a_permutation(rows):
                 tables[len(rows)].append(rows)
             text = f"{len(rows):,} rows with checksum {unordered_digest([rows])}, {_files(rows, folders)}"
-        elif isinstance(value, (str, os.PathLike)) and uses.texts.isdisjoint(_WAYS_TO_WRITE) and os.path.isfile(value):
+        elif isinstance(value, (str, os.PathLike)) and uses.texts.isdisjoint(WAYS_TO_WRITE) and os.path.isfile(value):
             text = thorough_files_digest([os.fsencode(value)])
         else:
             text = _of_value(value, uses, ()) or ""
@@ -69,27 +66,23 @@ def describe_data(uses: Uses) -> tuple[Entries, int | None]:
     for count, together in tables.items():
         if len(together) > 1:
             entries[f"pairing of {count:,} rows"] = f"checksum {unordered_digest(together)}"
-    return entries, checksum(order)
+    return entries | Texts(uses, with_rows=False).computed_with(), checksum(order)
 
 
 def _of_functions(uses: Uses) -> Entries:
     entries: Entries = {}
     for name, code in uses.functions:
-        add(entries, f"{CODE}`{name}`", f"checksum {_of_code(code, _is_near_files(uses))}")
+        add(entries, f"{CODE}`{name}`", f"checksum {_of_code(code)}")
     return entries
 
 
-def _is_near_files(uses: Uses) -> bool:
-    return any(map(_OF_FILES.search, uses.names))
-
-
-def _of_code(code: CodeType, near_files: bool) -> int | None:
+def _of_code(code: CodeType) -> int | None:
     def constant(value: Any) -> Any:
         if isinstance(value, (tuple, list, frozenset)):
             return (sorted if isinstance(value, frozenset) else list)(str(constant(each)) for each in value)
         if isinstance(value, CodeType):
-            return _of_code(value, near_files)
-        return spelled(value, near_files=near_files) or repr(value)
+            return _of_code(value)
+        return spelled(value) or repr(value)
 
     return checksum([[name, constant(argument)] for name, argument in listing(code)])
 
@@ -100,18 +93,17 @@ def _of_value(value: Any, uses: Uses, tracked: Collection[int]) -> str | None:
         return spelled(view(value).item()) if is_a_setting else None
     if isinstance(value, datetime.date) or _is_a_time(value, uses):
         return "a time"
-    spell = functools.partial(spelled, near_files=_is_near_files(uses))
-    if (text := spell(value)) is not None:
+    if (text := spelled(value)) is not None:
         return text if len(text) <= 64 else f"a text with checksum {checksum(text)}"
     if (
         isinstance(value, (list, tuple))
         and len(value) <= _MOST_SHOWN
-        and None not in (items := list(map(spell, value)))
+        and None not in (items := list(map(spelled, value)))
     ):
         return f"[{', '.join(map(str, items))}]"
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         value = {
-            key: A_NAME if isinstance(each, (str, os.PathLike)) and spell(each) == A_NAME else each
+            key: A_NAME if isinstance(each, (str, os.PathLike)) and spelled(each) == A_NAME else each
             for key, each in sorted(value.items())
         }
     if is_array_like(value) or isinstance(value, np.memmap):

@@ -10,6 +10,7 @@ from safetrain.resume.code import CODE
 from safetrain.resume.entries import Difference, Entries, differences, is_same
 from safetrain.resume.identity import Description, Identity
 from safetrain.resume.position import Position
+from safetrain.resume.texts import FILE, TEXT
 from safetrain.state.store import kind_and_number
 
 Callback = dict[str, Any]
@@ -185,7 +186,7 @@ def _compare_the_rest(match: Match, now: Description) -> None:
 
     def between(first: Entries, second: Entries) -> list[Difference]:
         def counts(name: str) -> bool:
-            is_a_path = isinstance(first.get(name), str) and first[name] in paths and name.startswith("`")
+            is_a_path = isinstance(first.get(name), str) and first[name] in paths and name.startswith(("`", TEXT))
             has_moved_on = match.is_underway and any(key in name for key in saved.changed)
             return not (is_a_path or has_moved_on or (CODE in name and then["python"] != now["python"]))
 
@@ -264,7 +265,10 @@ def _compare_callbacks(
             match.roots[old["root"]] = new["root"]
         # The samples that a recorder shows may be drawn anew in each run. And to validate less changes nothing so far.
         by_chance = [
-            each for each in found if each.name.startswith("`") and not (is_seeded and "this run's" in each.text)
+            each
+            for each in found
+            if each.name.startswith((TEXT, FILE))
+            or (each.name.startswith("`") and not (is_seeded and "this run's" in each.text))
         ]
         is_edited = "records" in roles and label != "validation" and len(found) > len(by_chance)
     else:

@@ -15,10 +15,9 @@ Entries = dict[str, Any]
 
 A_NAME = "a path or a generated name"
 A_FUNCTION = "a function of yours"
-_FILE_ENDING = r"\.(keras|h5|hdf5|ckpt|tf|csv|tsv|jsonl?|txt|log|np[yz]|pkl|pickle|pt|png|jpe?g|pdf|ya?ml|bin)$"
-_GENERATED = r"\d{8}|\d\d[-:_]\d\d[-:_]\d\d|\b(?=[a-f]*\d)[0-9a-f]{6,}\b"
-_NAME = re.compile(rf"/|{re.escape(os.sep)}|{_FILE_ENDING}|(?=.*[^\d., ])(?=.{{6}}).*?({_GENERATED})")
-_NUMBERED = re.compile(r"(?=.*[^\d., ])(?=.{6}).*?\d{4}")
+FILE_ENDING = r"\.(keras|h5|hdf5|ckpt|tf|csv|tsv|jsonl?|txt|log|np[yz]|pkl|pickle|pt|png|jpe?g|pdf|ya?ml|bin)$"
+_GENERATED = r"\d{4}|\d\d[-:_]\d\d[-:_]\d\d|\b(?=[a-f]*\d)[0-9a-f]{6,}\b"
+_NAME = re.compile(rf"/|{re.escape(os.sep)}|{FILE_ENDING}|(?=.*[^\d., ])(?=.{{6}}).*?({_GENERATED})")
 _MOST_SHOWN = 3
 
 
@@ -30,12 +29,8 @@ class Difference(NamedTuple):
     """A clause, such as "its batch size is 32, and this run's is 8"."""
 
 
-def spelled(value: Any, *, near_files: bool = True) -> str | None:
-    """Spell a number, a text or None. Where a run writes, and what it calls itself, make no other run.
-
-    Args:
-        near_files: Whether the code that reads it may name a file. If not, a text like "step_1000" is no job's name.
-    """
+def spelled(value: Any) -> str | None:
+    """Spell a number, a text or None. A text that may only name a file or a run is left to `texts`."""
     if value is None or isinstance(value, (bool, np.bool_, numbers.Integral)):
         return str(value)
     if isinstance(value, numbers.Real):
@@ -43,7 +38,7 @@ def spelled(value: Any, *, near_files: bool = True) -> str | None:
     if isinstance(value, os.PathLike):
         return A_NAME
     if isinstance(value, str):
-        return A_NAME if _NAME.search(value[:256]) or (near_files and _NUMBERED.search(value[:256])) else value
+        return A_NAME if _NAME.search(value[:256]) else value
     return None
 
 

@@ -14,6 +14,7 @@ from safetrain.fingerprints.values import checksum
 from safetrain.resume import code, older_formats, start_weights
 from safetrain.resume.entries import Entries, spelled
 from safetrain.resume.settings import Settings
+from safetrain.resume.texts import Texts
 from safetrain.state.tracked import Tracked
 from safetrain.variables import raw, variables_of, view
 
@@ -64,7 +65,7 @@ class Identity:
             "follows": any(id(raw(each)) in _trained for each in tracked.all_weights),
             "entries": {"global seed": "unset" if seed is None else spelled(seed)},
             "model": model.entries,
-            "code": code.describe(model.uses, self._owned),
+            "code": code.describe(model.uses, self._owned) | Texts(model.uses).computed_with(),
             "start": {**_of_optimizers(tracked), **code.first_values(model.uses, self._owned)},
             "weights": [
                 each

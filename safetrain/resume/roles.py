@@ -25,6 +25,7 @@ from safetrain.introspection.walk import KERAS_OWNERS, VARIABLES
 from safetrain.resume import code
 from safetrain.resume.entries import Entries
 from safetrain.resume.settings import Settings
+from safetrain.resume.texts import TEXT, Texts
 
 Role = Literal["reports", "records", "steers"]
 """It leaves nothing that the script could use; it keeps logs or files; or it may change the training."""
@@ -67,8 +68,10 @@ class _Described:
 
     def __init__(self, callback: Any, model: Any, tracked: Collection[int]) -> None:
         self._describe = functools.partial(_describe, callback, model, tracked)
-        self.entries, self.uses = self._describe(with_exits=False)
-        uses = self.uses
+        self.entries, settings = self._describe(with_exits=False)
+        uses = self.uses = settings.uses
+        self._names = Texts(uses)
+        self.written_to = settings.paths | self._names.written_to()
         self.texts = {*uses.texts, *(each for each in self.entries.values() if isinstance(each, str))}
         ops = [op for _, each in uses.functions for part in with_inner_code(each) for op in instructions(part)]
         self.keeps = bool(uses.assigned or uses.names & _KEEPS) or any(op.name in _ITEM_STORES for op in ops)
@@ -82,9 +85,15 @@ class _Described:
             roles.append("records")
         self.role = max(roles, key=_ORDER.index, default="steers")
 
-    def to_compare(self) -> Entries:
-        """Return its entries. One that only reports has no part in a result, so it is known by all that it does."""
-        return self._describe(with_exits=True)[0] if self.role == "reports" and self.keeps else self.entries
+    def to_compare(self, written: Collection[str]) -> Entries:
+        """Return its entries, given the paths that any callback writes to.
+
+        One that only reports has no part in a result, so it is known by all that it does.
+        """
+        if self.role != "reports":
+            return self.entries | self._names.computed_with() | self._names.files_read(written)
+        entries = self._describe(with_exits=True)[0] if self.keeps else self.entries
+        return {name: each for name, each in entries.items() if not name.startswith(TEXT)}
 
     def reaches(self, other: Uses) -> bool:
         """Tell whether it may change something that other code reads."""
@@ -121,11 +130,12 @@ def describe(
         steering += [
             each for each in described if each not in steering and (each.reaches(steerer.uses) or each.feeds(steerer))
         ]
+    written = {path for each in described for path in each.written_to}
     stored = [
         {
             "root": root,
             "role": each.role,
-            "entries": each.to_compare(),
+            "entries": each.to_compare(written),
             "texts": sorted(text for text in each.texts if text.isidentifier() and each.role == "steers"),
             "stops early": isinstance(callback, kinds.callback("EarlyStopping")),
         }
@@ -140,11 +150,11 @@ def root_names(callbacks: Sequence[Any]) -> list[str]:
     return [f"{label} #{labels[: at + 1].count(label)}" for at, label in enumerate(labels)]
 
 
-def _describe(callback: Any, model: Any, tracked: Collection[int], *, with_exits: bool) -> tuple[Entries, Uses]:
+def _describe(callback: Any, model: Any, tracked: Collection[int], *, with_exits: bool) -> tuple[Entries, Settings]:
     settings = Settings(model, with_exits=with_exits)
     settings.add_object(type(callback).__name__, callback, HOOKS)
     settings.follow()
-    return {**settings.entries, **code.describe(settings.uses, tracked)}, settings.uses
+    return {**settings.entries, **code.describe(settings.uses, tracked)}, settings
 
 
 def _of_library(callback: Any) -> Role:

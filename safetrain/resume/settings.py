@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,7 +18,8 @@ from safetrain.introspection import lookups
 from safetrain.introspection.libraries import holds_state, is_followed, package_of
 from safetrain.introspection.uses import Uses
 from safetrain.introspection.walk import KERAS_OWNERS, VARIABLES
-from safetrain.resume.entries import A_FUNCTION, Entries, add, spelled
+from safetrain.resume import texts
+from safetrain.resume.entries import A_FUNCTION, A_NAME, Entries, add, spelled
 from safetrain.state import vocabularies
 
 _MOST_DEPTH, _MOST_ITEMS = 8, 16
@@ -43,6 +45,8 @@ class Settings:
 
     def __init__(self, model: Any = None, *, of_data: bool = False, with_exits: bool = False) -> None:
         self.entries: Entries = {}
+        self.paths: set[str] = set()
+        """The arguments that look like paths, to which a library's callback may write."""
         self.uses = Uses(model, with_exits=with_exits)
         self._of_data = of_data
         self._seen: dict[int, Any] = {}
@@ -80,6 +84,9 @@ class Settings:
     def add_value(self, name: str, value: Any, depth: int = 0) -> None:
         if (text := spelled(value)) is not None:
             add(self.entries, name, text)
+            if text == A_NAME:
+                self.entries |= texts.of_argument(name, value)
+                self.paths.add(os.fsdecode(value))
         elif depth > _MOST_DEPTH or isinstance(value, (kinds.Layer, *VARIABLES)):
             add(self.entries, name, "a layer" if isinstance(value, kinds.Layer) else "a variable")
         elif isinstance(value, (list, tuple, Mapping)) and len(value) <= _MOST_ITEMS:

@@ -69,6 +69,44 @@ MATTERS = {
         "flat_1000",
         "step_1000",
     ),
+    "a date in a callback that saves too": (
+        """
+        class Own(Callback):
+            since, out = {!r}, "own-" + uuid.uuid4().hex
+            def on_epoch_end(self, epoch, logs):
+                target = self.out + ".weights.h5"
+                self.model.save_weights(target)
+                self.model.optimizer.learning_rate = 0.1 if self.since < "2021-01-01" else 0.2
+        callbacks = [Own()]
+        """,
+        "2020-01-31",
+        "2022-01-31",
+    ),
+    "a weight's path, spelled out": (
+        "def zero(*_): [w.assign(w * 0) for w in model.weights if w.path.endswith({!r})]\n"
+        "callbacks = [LambdaCallback(on_epoch_end=zero)]",
+        "e/bias",
+        "e/kernel",
+    ),
+    "a monitor with a slash": (
+        "add = LambdaCallback(on_epoch_end=lambda e, logs: logs.update({{'f1/a': e, 'f1/b': -e}}))\n"
+        "callbacks = [add, EarlyStopping({!r}, mode='max')]",
+        "f1/a",
+        "f1/b",
+    ),
+    "a file that a schedule reads": (
+        "np.save('rates.npy', [{}])\ncallbacks = [LearningRateScheduler(lambda e: float(np.load('rates.npy')[0]))]",
+        0.1,
+        0.2,
+    ),
+    "a date that picks a PyDataset's later rows": (
+        """
+        Pages.__getitem__ = lambda self, at: (X[at::4] * (at < 3 or self.until > "2021-01-01"), Y[at::4])
+        x = Pages(until={!r})
+        """,
+        "2020-01-31",
+        "2022-01-31",
+    ),
     "a default": ("def rate(epoch, lr, by={}): return lr * by\ncallbacks = [LearningRateScheduler(rate)]", 1.0, 0.5),
     "a partial": (
         "def rate(by, e): return by\ncallbacks = [LearningRateScheduler(functools.partial(rate, {}))]",
@@ -274,6 +312,20 @@ HARMLESS = {
         """,
         ("baseline",),
         ("second-try",),
+    ),
+    "a new id that a helper saves under, and a best file that is loaded again": (
+        """
+        def keep(model, label):
+            model.save_weights(f"{{label}}.weights.h5")
+        class Own(Callback):
+            tag, best = "try-" + uuid.uuid4().hex[:8] + "1234", "best.weights.h5"
+            def on_epoch_end(self, epoch, logs):
+                keep(self.model, self.tag)
+                self.model.load_weights(self.best)
+        callbacks = [ModelCheckpoint("best.weights.h5", save_weights_only=True), Own()]
+        """,
+        (),
+        (),
     ),
     "a check that only raises": (
         """
