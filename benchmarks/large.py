@@ -24,17 +24,16 @@ from pathlib import Path
 
 import numpy as np
 from harness import ROOT, fresh, heading, ratio, readings, row, spread
-from large_workloads import LARGE, RECURRENT
+from large_workloads import LARGE, WORKLOADS
 
 import safetrain
 
 OURS, DEFAULT, XLA, JAX, TORCH = "SafeTrainer", "default `fit`", "`fit` with XLA", "JAX `fit`", "PyTorch"
 FORCED = {"`jit=False`": False, "`jit=True`": True}
-WORKLOADS = LARGE | RECURRENT
 # A way that takes this many times as long as default `fit` has shown enough after one turn.
 HOPELESS = 2.5
 # On a CPU, XLA takes many minutes over these, and JAX is XLA too.
-CONVOLUTIONAL = ("resnet20", "mobilenet", "text_cnn")
+CONVOLUTIONAL = ("resnet20", "mobilenet", "text_cnn", "frozen_backbone", "plain_conv")
 
 
 def commands(name, args, scratch):

@@ -8,7 +8,7 @@ import sys
 import time
 
 import keras
-from large_workloads import LARGE, RECURRENT
+from large_workloads import WORKLOADS
 
 
 class Turns(keras.callbacks.Callback):
@@ -25,7 +25,7 @@ class Turns(keras.callbacks.Callback):
 
 
 if __name__ == "__main__":
-    work, options = (LARGE | RECURRENT)[sys.argv[1]], json.loads(sys.argv[2])
+    work, options = WORKLOADS[sys.argv[1]], json.loads(sys.argv[2])
     (x, y), owner = work.data(), work.model(**options.get("compile", {}))
     if "trainer" in options:
         import safetrain

@@ -119,3 +119,59 @@ RECURRENT = {
     "stacked_bilstm": LargeWorkload(stacked_bilstm, (200,), "int32", classes=2, batch_size=32, steps=8),
     "series_lstm": LargeWorkload(series_lstm, (120, 14), "float32", classes=2, batch_size=256, steps=20),
 }
+
+
+def patches(images, size, width):
+    cut = keras.ops.image.extract_patches(images, size)
+    return layers.Dense(width)(layers.Reshape((-1, cut.shape[-1]))(cut))
+
+
+def vit(dropout=0.1):
+    images = keras.Input((72, 72, 3))
+    x = patches(images, 6, 64)
+    for _ in range(6):
+        normed = layers.LayerNormalization(epsilon=1e-6)(x)
+        x += layers.MultiHeadAttention(4, 64, dropout=dropout)(normed, normed)
+        branch = layers.LayerNormalization(epsilon=1e-6)(x)
+        for width in (128, 64):
+            branch = dropped(layers.Dense(width, "gelu")(branch), dropout)
+        x += branch
+    pooled = layers.GlobalAveragePooling1D()(layers.LayerNormalization(epsilon=1e-6)(x))
+    return keras.Model(images, layers.Dense(100)(pooled))
+
+
+def mixer(dropout=0.2):
+    def mixed(x, width):
+        return dropped(layers.Dense(width)(layers.Dense(width, "gelu")(x)), dropout)
+
+    x = images = keras.Input((32, 32, 3))
+    for change in (layers.Resizing(64, 64), layers.RandomFlip("horizontal"), layers.RandomZoom(0.2, 0.2)):
+        x = change(x)
+    x = patches(x, 8, 256)
+    for _ in range(4):
+        x += layers.Permute((2, 1))(mixed(layers.Permute((2, 1))(layers.LayerNormalization(epsilon=1e-6)(x)), 64))
+        x += mixed(layers.LayerNormalization(epsilon=1e-6)(x), 256)
+    return keras.Model(images, layers.Dense(100)(layers.GlobalAveragePooling1D()(x)))
+
+
+def frozen_backbone(backbone=keras.applications.MobileNetV2):
+    (base := backbone(input_shape=(128, 128, 3), include_top=False, weights=None)).trainable = False
+    images = keras.Input((128, 128, 3))
+    features = layers.GlobalAveragePooling2D()(base(layers.Rescaling(2, -1)(images), training=False))
+    return keras.Model(images, layers.Dense(10)(layers.Dropout(0.2)(features)))
+
+
+def plain_conv():
+    stack = [
+        each for width in (32, 64, 128) for each in (layers.Conv2D(width, 3, activation="relu"), layers.MaxPool2D())
+    ]
+    return keras.Sequential([keras.Input((64, 64, 3)), *stack, layers.Flatten(), layers.Dropout(0.5), layers.Dense(10)])
+
+
+VISION = {
+    "vit": LargeWorkload(vit, (72, 72, 3), "float32", classes=100, batch_size=32, steps=3),
+    "mixer": LargeWorkload(mixer, (32, 32, 3), "float32", classes=100, batch_size=64, steps=5),
+    "frozen_backbone": LargeWorkload(frozen_backbone, (128, 128, 3), "float32", classes=10, batch_size=32, steps=8),
+    "plain_conv": LargeWorkload(plain_conv, (64, 64, 3), "float32", classes=10, batch_size=64, steps=10),
+}
+WORKLOADS = LARGE | RECURRENT | VISION

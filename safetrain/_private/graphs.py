@@ -155,6 +155,18 @@ def is_taping() -> bool:
 
 
 @needed
+def untaped() -> Any:
+    """Return a scope in which no tape records."""
+    return record.stop_recording()
+
+
+@needed
+def tape_as(tensor: tf.Tensor, equal: tf.Tensor) -> None:
+    """Have the tapes take a tensor for a copy of an equal one. The graph gets no edge between them."""
+    record.record_operation("Identity", [tensor], [equal], lambda upstream: [upstream], lambda tangent: [tangent])
+
+
+@needed
 def captured_variables(function: Any) -> list[tf.Variable]:
     """Return the variables that a concrete function uses, in the order of first use, which `.variables` isn't in.
 

@@ -1,6 +1,6 @@
 """The private names that the rewrites stand in for, or read."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -8,6 +8,7 @@ import tensorflow as tf
 from safetrain._private.access import Module, needed, optional
 
 backend = Module("keras.src.backend")
+random_ops = Module("keras.src.backend.tensorflow.random")
 network_ops = Module("tensorflow.python.ops.gen_nn_ops")
 
 PatchTarget = tuple[Any, str]
@@ -39,6 +40,32 @@ def depthwise_filter_gradient() -> tuple[PatchTarget, ...]:
 def attention_masking() -> Any:
     """Return the function with which Keras's attention masks its scores, or None."""
     return next((getattr(*place) for place in in_the_back_end("_apply_masks")), None)
+
+
+@optional(())
+def attention_of_a_layer() -> tuple[PatchTarget, ...]:
+    """Return where MultiHeadAttention finds all that it does between its projections."""
+    getattr(keras.layers.MultiHeadAttention, name := "_compute_attention")
+    return ((keras.layers.MultiHeadAttention, name),) if random_ops._cast_seed else ()
+
+
+class InsideAttention(NamedTuple):
+    softmax: keras.Layer
+    dropout: keras.Layer
+    scale: float
+
+
+@optional(None)
+def inside_attention(layer: Any) -> InsideAttention | None:
+    """Return the parts of a MultiHeadAttention that has dropout, and that attends along the second axis alone."""
+    is_plain = layer._dropout > 0 and tuple(layer._attention_axes) == (1,) and not layer._flash_attention
+    return InsideAttention(layer._softmax, layer._dropout_layer, layer._inverse_sqrt_key_dim) if is_plain else None
+
+
+@needed
+def next_seed(dropout: keras.layers.Dropout) -> tf.Tensor:
+    """Draw the seed of a Dropout layer's next mask, as its `call` does."""
+    return random_ops._cast_seed(dropout.seed_generator.next())
 
 
 def logits_behind(probabilities: Any) -> Any:

@@ -14,6 +14,7 @@ from safetrain.data.layout import Layout, StaticLeaf
 from safetrain.fingerprints.programs import exact_digest
 from safetrain.memory import collection
 from safetrain.tracing import shared_programs, xla_guards, xla_rule
+from safetrain.tracing.copying import running_ops
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
 from safetrain.tracing.rewrites.catalogue import Choice, rewriting
@@ -70,11 +71,9 @@ class Trace:
         self._tree: nests.Tree = None
         self._is_tensor: list[bool] = []
         self._choice = Choice() if rewrites is None else rewrites.under_xla() if jit.forced else rewrites
-        self.rewrites: set[str] = set()
-        """The names of the rewrites that it uses."""
         self.compiles_rewrites = self._choice.compiles
         self.sites: list[Site] = []
-        """Where they act."""
+        """Where the rewrites act."""
 
         gradients: list[str] = []
         this = weakref.proxy(self)  # TensorFlow may keep the traced closure
@@ -93,6 +92,11 @@ class Trace:
         # The registry would pin the graph for good, and the optimizer alone adds an entry to each trace.
         if not differentiable:
             graphs.drop_gradients(gradients)
+        # A tape works out gradients that nobody asks for, such as a frozen backbone's. Those never run.
+        running = set(running_ops(self.graph)) if self.sites else set()
+        self.sites = [site for site in self.sites if not running.isdisjoint(site.ops)]
+        self.rewrites = {site.rewrite.name for site in self.sites}
+        """The names of the rewrites that it uses."""
         self.variables = graphs.captured_variables(self.function)
         own_outputs = self.function.structured_outputs[: sum(self._is_tensor)]
         self.output_specs: list[tf.TypeSpec] = [tf.type_spec_from_value(output) for output in own_outputs]
@@ -136,7 +140,6 @@ class Trace:
         with graphs.xla_control_flow(jit.forced), rewriting(self._choice) as context:
             result = body(nests.unflatten(self.layout.tree, self.layout.fill(tensors)))
         self.sites, context.sites, self._choice = context.sites, [], self._choice.without(context.spoiled)
-        self.rewrites = {site.rewrite.name for site in self.sites}
         leaves, self._tree = nests.flatten(result)
         leaves = [None if isinstance(leaf, tf.Operation) else leaf for leaf in leaves]
         self._is_tensor = [leaf is not None for leaf in leaves]

@@ -1,22 +1,32 @@
-"""Attention with one XLA cluster between its two matrix products.
+"""Attention, with any dropout inside it, with one XLA cluster between its two matrix products.
 
-On the graph, scaling, masking, the softmax and their gradients each pass over a score for every pair of positions.
+On the graph, scaling, masking, the softmax, dropout and their gradients each pass over a score for every pair of
+positions. Without oneDNN, its many small products take over twice as long as XLA's, so the cluster takes those in too.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.tracing.rewrites import xla_clusters
-from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, is_large, is_plain, vjp
+from safetrain._private.counters import onednn_is_on
+from safetrain.tracing.rewrites import dropout, xla_clusters
+from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, is_large, is_plain, is_stock, vjp
 
-_NAME = "attention"
+_NAME, _WITH_DROPOUT = "attention", "attention with dropout"
 
-Settings = tuple[Callable[..., tf.Tensor], float, bool]
-"""Keras's function that masks scores, their scale, and whether the mask is causal."""
+
+class _Settings(NamedTuple):
+    masking: Callable[..., tf.Tensor]
+    """Keras's function that masks scores."""
+    scale: float
+    is_causal: bool
+    zeroes_the_masked: bool = False
+    """Whether a position that may see nothing gets zeros, and not the mean of all."""
+    rate: float = 0.0
 
 
 def _apply(
@@ -33,30 +43,108 @@ def _apply(
     attn_logits_soft_cap: Any = None,
 ) -> Any:
     if not (
-        is_plain(query, key, value)
-        and query.shape.rank == key.shape.rank == value.shape.rank == 4
-        and (mask is None or (isinstance(mask, tf.Tensor) and mask.dtype == tf.bool))
-        and context.can_compile(query, key, value, mask)
-        and query.shape[::2] == key.shape[::2] == value.shape[::2]  # rows and heads
-        and (mask is None or _broadcasts_to(mask.shape, [*query.shape[::2], query.shape[1], key.shape[1]]))
+        _suits(context, query, key, value, mask)
         and bias is None
         and attn_logits_soft_cap is None
         and not flash_attention
         and isinstance(scale, float | None)
         and isinstance(is_causal, bool)
-        and is_large(query.shape[:3].num_elements() * key.shape[1], 4)
         and (masking := layers.attention_masking())
     ):
         return NotImplemented
-    settings = (masking, key.shape[-1] ** -0.5 if scale is None else scale, is_causal)
-    forward, backward = functools.partial(_forward, settings), functools.partial(_backward, settings)
-    scores = tf.matmul(_swapped(query), _swapped(key), transpose_b=True)
-    return _swapped(context.with_gradient(_NAME, forward, backward, [scores, mask])[0] @ _swapped(value))
+    settings = _Settings(masking, key.shape[-1] ** -0.5 if scale is None else scale, is_causal)
+    return _attend(context, _NAME, settings, [query, key, value, mask, None])
 
 
-def _broadcasts_to(shape: tf.TensorShape, scores: list[int]) -> bool:
+def _apply_to_a_layer(
+    context: RewriteContext,
+    _: Any,
+    layer: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any = None,
+    training: Any = None,
+    return_attention_scores: Any = False,
+    use_causal_mask: Any = False,
+) -> Any:
+    """Stand in for the attention of a MultiHeadAttention that has dropout, which Keras spells out op by op."""
+    mask = attention_mask
+    if isinstance(mask, tf.Tensor) and mask.shape.rank == 3:
+        mask = mask[:, None]
+    if not (
+        is_stock(layer, [keras.layers.MultiHeadAttention], "call", "_masked_softmax")
+        and _suits(context, query, key, value, mask)
+        and return_attention_scores is False
+        and isinstance(use_causal_mask, bool)
+        and isinstance(training, bool | None)
+        and (inside := layers.inside_attention(layer))
+        and is_stock(inside.softmax, [keras.layers.Softmax], "call")
+        and is_stock(inside.dropout, [keras.layers.Dropout], "call")
+        and inside.dropout.noise_shape is None
+        and dropout.takes(rate := inside.dropout.rate)
+        and (masking := layers.attention_masking())
+    ):
+        return NotImplemented
+    kept = None
+    if training:
+        kept = dropout.draw_mask(_shape_of_scores(query, key), rate, layers.next_seed(inside.dropout))
+    settings = _Settings(masking, inside.scale, use_causal_mask, zeroes_the_masked=True, rate=rate if training else 0.0)
+    return _attend(context, _WITH_DROPOUT, settings, [query, key, value, mask, kept]), None
+
+
+def _suits(context: RewriteContext, query: Any, key: Any, value: Any, mask: Any) -> bool:
+    return (
+        is_plain(query, key, value)
+        and query.shape.rank == key.shape.rank == value.shape.rank == 4
+        and (mask is None or (isinstance(mask, tf.Tensor) and mask.dtype == tf.bool))
+        and context.can_compile(query, key, value, mask)
+        and query.shape[::2] == key.shape[::2] == value.shape[::2]  # rows and heads
+        and (mask is None or _broadcasts_to(mask.shape, _shape_of_scores(query, key)))
+        and is_large(_shape_of_scores(query, key).num_elements(), 4)
+    )
+
+
+def _shape_of_scores(query: tf.Tensor, key: tf.Tensor) -> tf.TensorShape:
+    return tf.TensorShape([*query.shape[::2], query.shape[1], key.shape[1]])
+
+
+def _broadcasts_to(shape: tf.TensorShape, scores: tf.TensorShape) -> bool:
     """Tell whether a mask broadcasts to the scores' shape, and no further."""
     return len(shape) <= 4 and all(size in (1, full) for size, full in zip(shape[::-1], scores[::-1], strict=False))
+
+
+def _attend(context: RewriteContext, name: str, settings: _Settings, inputs: Tensors) -> tf.Tensor:
+    whole, middle = (_call, xla_clusters.call) if onednn_is_on() else (xla_clusters.call, _call)
+
+    def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
+        output, probabilities = whole(_forward, (settings, middle), tensors)
+        return [output], [probabilities]
+
+    def backward(tensors: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
+        return [*whole(_backward, (settings, middle), [*saved, *upstream, *tensors]), None, None]
+
+    return context.with_gradient(name, forward, backward, inputs)[0]
+
+
+def _call(function: Callable[..., Any], settings: Any, tensors: Tensors) -> Any:
+    return function(settings, *tensors)
+
+
+def _forward(how: tuple[_Settings, Any], query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Tensors:
+    settings, middle = how
+    scores = tf.matmul(_swapped(query), _swapped(key), transpose_b=True)
+    probabilities, dropped = middle(_probabilities, settings, [scores, mask, kept])
+    return _swapped((probabilities if kept is None else dropped) @ _swapped(value)), probabilities
+
+
+def _backward(how: tuple[_Settings, Any], probabilities: Any, upstream: Any, *inputs: Any) -> Tensors:
+    (settings, middle), (query, key, value, mask, kept) = how, inputs
+    of_dropped = tf.matmul(_swapped(upstream), _swapped(value), transpose_b=True)
+    of_scores, dropped = middle(_gradient, settings, [probabilities, of_dropped, mask, kept])
+    for_keys = _summed_over_queries if middle is _call else _summed_over_queries_on_the_graph
+    of_value = for_keys(probabilities if kept is None else dropped, upstream)
+    return _swapped(of_scores @ _swapped(key)), for_keys(of_scores, query), of_value
 
 
 def _swapped(x: tf.Tensor) -> tf.Tensor:
@@ -64,28 +152,35 @@ def _swapped(x: tf.Tensor) -> tf.Tensor:
     return tf.transpose(x, [0, 2, 1, 3])
 
 
-def _forward(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tuple[Tensors, Tensors]:
-    probabilities = xla_clusters.call(_probabilities, settings, [scores, mask])
-    return [probabilities], [probabilities]
+def _summed_over_queries_on_the_graph(scores: tf.Tensor, of_queries: tf.Tensor) -> tf.Tensor:
+    return _swapped(tf.matmul(scores, _swapped(of_queries), transpose_a=True))
 
 
-def _backward(settings: Settings, inputs: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
-    return [xla_clusters.call(_gradient, settings, [*saved, *upstream, inputs[1]]), None]
+def _summed_over_queries(scores: tf.Tensor, of_queries: tf.Tensor) -> tf.Tensor:
+    """Return the same under XLA, which would copy the scores to transpose them. So the smaller operand is turned."""
+    return tf.transpose(tf.transpose(of_queries, [0, 2, 3, 1]) @ scores, [0, 3, 1, 2])
 
 
-def _masked(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    masking, scale, is_causal = settings
-    return masking(scores * scale, mask, is_causal)
+def _masked(settings: _Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    return settings.masking(scores * settings.scale, mask, settings.is_causal)
 
 
-def _probabilities(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    return tf.nn.softmax(_masked(settings, scores, mask))
+def _probabilities(settings: _Settings, scores: tf.Tensor, mask: tf.Tensor | None, kept: tf.Tensor | None) -> Tensors:
+    probabilities = tf.nn.softmax(_masked(settings, scores, mask))
+    if settings.zeroes_the_masked and mask is not None:
+        probabilities = tf.where(_masked(settings, tf.zeros_like(scores), mask) < 0, 0.0, probabilities)
+    return probabilities, None if kept is None else dropout.dropped(settings.rate, probabilities, kept)
 
 
-def _gradient(settings: Settings, probabilities: tf.Tensor, upstream: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+def _gradient(settings: _Settings, probabilities: tf.Tensor, upstream: tf.Tensor, mask: Any, kept: Any) -> Tensors:
+    """Return the gradient of the scores, and the probabilities after dropout."""
+    drop = functools.partial(dropout.dropped, settings.rate, kept=kept)
+    upstream = upstream if kept is None else drop(upstream)
     before_softmax = probabilities * (upstream - tf.reduce_sum(upstream * probabilities, -1, keepdims=True))
     # The gradient of scaling and masking is the same at any scores, so those needn't be kept.
-    return vjp((_masked, settings), before_softmax, tf.zeros_like(probabilities), mask)[0]
+    of_scores = vjp((_masked, settings), before_softmax, tf.zeros_like(probabilities), mask)[0]
+    return of_scores, None if kept is None else drop(probabilities)
 
 
 REWRITE = Rewrite(_NAME, lambda: layers.in_the_back_end("dot_product_attention"), _apply)
+WITH_DROPOUT = Rewrite(_WITH_DROPOUT, layers.attention_of_a_layer, _apply_to_a_layer)

@@ -6,7 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from safetrain._private import graphs
 from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors, elements, is_large, is_plain, is_stock
+from safetrain.tracing.rewrites.folding import Statistics, folded
 
 _NAME = "BatchNormalization"
 # The kernel's sums drift with the rows. So do Keras's, except over a single channel.
@@ -49,9 +51,10 @@ def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: A
         layer.moving_mean.assign(mean * layer.momentum + (centre + batch_mean) * (1.0 - layer.momentum))
         layer.moving_variance.assign(variance * layer.momentum + unbiased * ((1.0 - layer.momentum) * (1 - 1 / rows)))
     else:
-        outputs = tf.raw_ops.FusedBatchNormV3(
-            x=images, scale=scale, offset=offset, mean=mean, variance=variance, epsilon=layer.epsilon, is_training=False
-        ).y
+        statistics = Statistics(scale, offset, mean, variance, layer.epsilon)
+        may_learn = layer.trainable and graphs.is_taping()  # its gradient would need the convolution's own output
+        if may_learn or (outputs := folded(context, images, statistics)) is None:
+            outputs = statistics.normalise(images)
     return outputs if images is inputs else tf.reshape(outputs, inputs.shape)
 
 

@@ -27,21 +27,19 @@ from safetrain.tracing.rewrites import (
 from safetrain.tracing.rewrites.context import Rewrite, RewriteContext
 from safetrain.tracing.rewrites.sites import Site
 
-REWRITES = tuple(
-    each.REWRITE
-    for each in (
-        batch_norm,
-        convolution,
-        depthwise,
-        recurrent,
-        layer_norm,
-        einsum_dense,
-        attention,
-        gelu,
-        dropout,
-        cross_entropy,
-        adam,
-    )
+REWRITES = (
+    batch_norm.REWRITE,
+    convolution.REWRITE,
+    depthwise.REWRITE,
+    recurrent.REWRITE,
+    layer_norm.REWRITE,
+    einsum_dense.REWRITE,
+    attention.REWRITE,
+    attention.WITH_DROPOUT,
+    gelu.REWRITE,
+    dropout.REWRITE,
+    cross_entropy.REWRITE,
+    adam.REWRITE,
 )
 NAMES = tuple(rewrite.name for rewrite in REWRITES)
 _LIBRARIES = ("keras.src.", "tensorflow.python.")

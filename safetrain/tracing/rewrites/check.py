@@ -6,6 +6,7 @@ step would give it, and must agree in their outputs, in their gradients and in w
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.copying import arguments_of, in_order, reads_only_a_shape
+from safetrain.tracing.copying import Values, arguments_of, in_order, note, reads_only_a_shape
 from safetrain.tracing.interpreter import Interpreter, Stop, is_repeatable
 from safetrain.tracing.rewrites.context import RewriteContext
 from safetrain.tracing.rewrites.sites import Site
@@ -94,18 +95,27 @@ class _Check:
     def add(self, site: Site) -> None:
         """Have the run stop at a site, unless that would repeat something that has an effect."""
 
+        absorbed: list[tf.Operation] = []
+        is_given: list[bool] = []
+
         def rewritten(graph: tf.Graph) -> Any:
             context = RewriteContext(graph, (), compiles=self._trace.compiles_rewrites)
-            context.needs_graph = True
-            return site.rewrite.apply(context, site.original, *site.args, **site.kwargs)
+            context.needs_graph, context.absorbed = True, absorbed
+            results = tf.nest.flatten(site.rewrite.apply(context, site.original, *site.args, **site.kwargs))
+            is_given.extend(each is not None for each in results)
+            return results
+
+        def original(graph: Any) -> Any:
+            args, kwargs = _made_again(graph, absorbed, (site.args, site.kwargs))
+            results = tf.nest.flatten(site.original(*args, **kwargs))
+            return list(itertools.compress(results, itertools.chain(is_given, itertools.repeat(True))))
 
         def compare(values: list[tf.Tensor]) -> None:
             with contextlib.suppress(tf.errors.OpError, MemoryError):
                 if self._agree(forms, captures | dict(zip(inputs, values, strict=True))):
                     self.agreed.add(site)
 
-        calls = rewritten, lambda _: site.original(*site.args, **site.kwargs)
-        forms = [_Form(site, each, self._differentiable) for each in calls]
+        forms = [_Form(site, each, self._differentiable) for each in (rewritten, original)]
         captures = {id(outer): outer for form in forms for outer, _ in form.graph.captures}
         inputs = {key: each for key, each in captures.items() if tf.is_symbolic_tensor(each)}
         needed = graphs.ancestors((each.op for each in inputs.values()), lambda _, x: x.op not in self._repeatable)
@@ -139,6 +149,20 @@ class _Check:
             and ours.variables.keys() == theirs.variables.keys()
             and all(_are_close(ours.variables, {key: theirs.variables[key] for key in keys}, before) for keys in groups)
         )
+
+
+def _made_again(graph: Any, ops: Sequence[tf.Operation], arguments: Any) -> Any:
+    """Return some arguments, with those that these ops make taken from copies of the ops. So both forms start alike."""
+    copies: Values = {}
+    for op in ops:
+        note(
+            copies,
+            op,
+            graphs.copy_op(op, [copies[x.name] if x.name in copies else graph.capture(x) for x in op.inputs]),
+        )
+    if not copies:
+        return arguments
+    return tf.nest.map_structure(lambda x: copies.get(x.name, x) if tf.is_symbolic_tensor(x) else x, arguments)
 
 
 def _differentiable(trace: Trace) -> set[int]:

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from safetrain._private import graphs, keras_methods
 from safetrain._private.layers import PatchTarget
-from safetrain.tracing.rewrites import xla_clusters
 
 # Below this many elements an op's cost is mostly the executor's, and XLA does best with the whole step.
 _LARGE = 1 << 17
@@ -47,6 +46,8 @@ class RewriteContext:
         self.sites: list[Any] = []
         self.spoiled: set[str] = set()
         """The rewrites that were asked for more than a first gradient. If any, the trace must be made again."""
+        self.absorbed: list[tf.Operation] = []
+        """The earlier ops whose work a rewrite does again within its own, in their order."""
         self.needs_graph = False
         self._searched = 0
 
@@ -105,17 +106,6 @@ class RewriteContext:
             return list(outputs), gradient
 
         return tf.custom_gradient(run)(*given)
-
-    def fused(self, name: str, function: Callable[..., tf.Tensor], settings: Hashable, inputs: Tensors) -> tf.Tensor:
-        """Return `function(settings, *inputs)` from an XLA cluster. A second cluster computes its gradient."""
-
-        def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
-            return [xla_clusters.call(function, settings, tensors)], []
-
-        def backward(tensors: Tensors, _: Tensors, upstream: Tensors) -> Tensors:
-            return xla_clusters.call(vjp, (function, settings), [*upstream, *tensors])
-
-        return self.with_gradient(name, forward, backward, inputs)[0]
 
     def _first_order_only(self, name: str, gradients: Tensors, sources: Tensors) -> list[Any]:
         """Wrap gradients so that differentiating them, as a gradient penalty does, marks the rewrite as spoiled."""

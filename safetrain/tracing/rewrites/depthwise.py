@@ -46,11 +46,14 @@ def _apply(
         return NotImplemented
     margins = [0, 0, 0, 0]
     if tf.compat.as_str(padding) == "SAME":
-        margins = [*_margins(images.shape[1], height, strides[1]), *_margins(images.shape[2], width, strides[2])]
+        margins = [
+            *same_margins(images.shape[1], height, strides[1]),
+            *same_margins(images.shape[2], width, strides[2]),
+        ]
     return original(images, filter_shape, upstream, strides, "EXPLICIT", [0, 0, *margins, 0, 0])
 
 
-def _margins(size: int, window: int, stride: int) -> tuple[int, int]:
+def same_margins(size: int, window: int, stride: int) -> tuple[int, int]:
     """Return the zeros that "same" padding puts before an axis, and after it."""
     total = max(0, window - (size % stride or stride))
     return total // 2, total - total // 2

@@ -25,8 +25,10 @@ def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: A
     kernel = tf.convert_to_tensor(layer.kernel)
     depth, made = math.prod(kernel.shape[:shared]), kernel.shape[shared:]
     outputs = tf.reshape(inputs, [-1, depth]) @ tf.reshape(kernel, [depth, -1])
+    if is_flat := layer.bias is not None and layer.bias.shape == made:  # which TensorFlow fuses with the product
+        outputs = tf.nn.bias_add(outputs, tf.reshape(layer.bias, [-1]))
     outputs = tf.reshape(outputs, inputs.shape[:-shared] + made)
-    if layer.bias is not None:
+    if layer.bias is not None and not is_flat:
         outputs = keras.ops.add(outputs, layer.bias)
     return outputs if layer.activation is None else layer.activation(outputs)
 

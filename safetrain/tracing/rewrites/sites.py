@@ -2,7 +2,7 @@
 
 import inspect
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -24,9 +24,10 @@ class Site:
     """
 
     def __init__(
-        self, rewrite: "Rewrite", original: Callable[..., Any], args: Any, kwargs: Any, ops: Iterable[tf.Operation]
+        self, rewrite: "Rewrite", original: Callable[..., Any], args: Any, kwargs: Any, ops: Sequence[tf.Operation]
     ) -> None:
         self.rewrite, self.original, self.args, self.kwargs = rewrite, original, args, kwargs
+        self.ops = ops
         self.is_taped = graphs.is_taping()
         self.scope = rewrite.scope_of(*args[:1])
         described = [self.is_taped, original.__name__, *kwargs, *map(_describe, tf.nest.flatten((args, kwargs)))]

@@ -3,6 +3,8 @@
 It rests on graphs.new_function_graph, graphs.written_inputs and kernels.run_like.
 """
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from safetrain.data.layout import Layout
 from safetrain.steps import runner
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
-from safetrain.tracing.rewrites import batch_norm, check, convolution, cross_entropy
+from safetrain.tracing.rewrites import batch_norm, check, convolution, cross_entropy, folding
 from safetrain.tracing.rewrites.catalogue import NAMES, Choice
 from safetrain.tracing.rewrites.check import failed_rewrites
 from safetrain.tracing.trace import Trace
@@ -26,7 +28,23 @@ from tests.zoo import assert_close, assert_identical, classifier, data, twins
 X, Y = data(16)
 FIT = {"batch_size": 8, "shuffle": False, "verbose": 0}
 ROWS = tf.constant(normal(np.random.default_rng(0), 8, 4))
+
+
+class SelfAttention(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.attention = layers.MultiHeadAttention(2, 3, dropout=0.3)
+
+    def call(self, x, training=None):
+        return self.attention(x, x, training=training)
+
+
+def frozen(convolution):
+    return keras.Sequential([layers.ZeroPadding2D(), convolution, layers.BatchNormalization(trainable=False)])
+
+
 SOUND = {
+    "attention with dropout": (SelfAttention, (4, 5, 6)),
     "convolutions": (lambda: layers.Conv2D(8, 3), (8, 5, 5, 8)),
     "depthwise convolutions": (lambda: layers.DepthwiseConv2D(5), (2, 6, 6, 32)),
     "recurrent layers": (lambda: layers.LSTM(3, dropout=0.2, recurrent_dropout=0.2), (4, 5, 6)),
@@ -100,7 +118,16 @@ def test_each_sound_rewrite_passes_and_its_weights_gradients_are_compared(name, 
     counts, gradients = [], check._gradients
     monkeypatch.setattr(check, "_gradients", lambda *args: counts.append(len(found := gradients(*args))) or found)
     assert name in trace.rewrites and not failures(trace, x)
-    assert max(counts, default=0) > len(layer.trainable_weights) or "convolutions" in name or name == "attention"
+    assert max(counts, default=0) > len(layer.trainable_weights) or "convolutions" in name or "attention" in name
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+@pytest.mark.parametrize("kind", [functools.partial(layers.Conv2D, 4), layers.DepthwiseConv2D])
+def test_a_folded_convolution_is_compared_from_its_own_input(kind, factor, monkeypatch):
+    convolve = folding._convolve
+    monkeypatch.setattr(folding, "_convolve", lambda *args: factor * convolve(*args))
+    (block := frozen(kind(3)))(x := tf.constant(normal(np.random.default_rng(0), 2, 5, 5, 3)))
+    assert failures(traced(with_gradients(block), x), x) == (set() if factor == 1 else {"BatchNormalization"})
 
 
 def test_it_changes_no_variable_and_no_random_stream():

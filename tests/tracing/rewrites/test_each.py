@@ -1,7 +1,8 @@
 """Each rewrite gives Keras's outputs, gradients, statistics and dropout masks, over seeded shapes and settings.
 
 They rest on layers.in_the_back_end, layers.attention_masking, layers.logits_behind, layers.adam_moments,
-layers.convolution_gradients and layers.depthwise_filter_gradient.
+layers.convolution_gradients, layers.depthwise_filter_gradient, layers.attention_of_a_layer, layers.inside_attention,
+layers.next_seed, graphs.untaped and graphs.tape_as.
 """
 
 import functools
@@ -13,7 +14,8 @@ import tensorflow as tf
 from keras import layers
 
 from safetrain import SafeTrainer
-from safetrain.tracing.rewrites import convolution, recurrent
+from safetrain.tracing.copying import running_ops
+from safetrain.tracing.rewrites import attention, convolution, recurrent
 from tests.tracing.rewrites.oracle import compare, normal, pick, scramble, with_gradients
 from tests.trainer.test_parity import keras_mended
 
@@ -34,6 +36,45 @@ def test_batch_normalization(seed):
     training = pick(rng, True, True, False)
     body = with_gradients(lambda x: layer(x, training=training), scramble(rng, layer).trainable_weights)
     assert compare(body, [x], layer.variables, calls=2).rewrites == {"BatchNormalization"}
+
+
+def frozen_block(rng, seed):
+    window, stride = rng.integers(1, 5, 2).tolist(), int(rng.integers(1, 3))
+    margins = [rng.integers(0, size + (seed == 7), 2).tolist() for size in window]
+    margins = [[(size - 2) // 2 * (size > 1), (size - 1) // 2] for size in window] if seed % 4 == 0 else margins
+    how = {"strides": stride, "use_bias": seed % 4 == 3 or pick(rng, True, False)}
+    conv = layers.Conv2D(5, window, **how)
+    conv = layers.DepthwiseConv2D(window, depth_multiplier=pick(rng, 1, 2), **how) if seed % 2 == 0 else conv
+    stack = [*[layers.ZeroPadding2D(margins)] * (seed % 4 != 3), conv, layers.BatchNormalization(trainable=False)]
+    return scramble(rng, keras.Sequential([keras.Input((8, 6, 3)), *stack]))
+
+
+def convolutions_that_run(trace):
+    return [op for op in running_ops(trace.graph) if op.type in ("Conv2D", "DepthwiseConv2dNative")]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_frozen_normalisation_is_folded_into_its_convolution(seed):
+    block = frozen_block(rng := np.random.default_rng(seed), seed)
+    x = normal(rng, 2, 8, 6, 3)
+    [folded] = convolutions_that_run(compare(with_gradients(block, block.trainable_weights), [x]))
+    assert "batch_normalization" in folded.name and (seed == 7 or folded.inputs[0].shape == x.shape)
+
+
+def test_a_tape_can_be_asked_about_what_was_folded():
+    block = frozen_block(rng := np.random.default_rng(0), 0)
+    both = keras.Model(block.inputs, [each.output for each in block.layers])
+
+    def body(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            padded, convolved, normed = both(x)
+            loss = tf.reduce_sum(tf.sin(normed)) + tf.reduce_sum(convolved)
+        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as forward:
+            again = block(x)
+        return [*tape.gradient(loss, [padded, convolved]), forward.jvp(again)]
+
+    assert compare(body, [normal(rng, 2, 8, 6, 3)]).rewrites == {"BatchNormalization"}
 
 
 @pytest.fixture
@@ -168,7 +209,8 @@ def test_einsum_dense_in_attention(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_attention(seed):
+def test_attention(seed, monkeypatch):
+    monkeypatch.setattr(attention, "onednn_is_on", lambda: seed % 3 == 0)
     rng = np.random.default_rng(seed)
     rows, asked, known, heads, width = map(int, rng.integers(2, 6, 5))
     inputs = [2 * normal(rng, rows, length, heads, width) for length in (asked, known, known)]
@@ -177,6 +219,24 @@ def test_attention(seed):
     how = {"scale": pick(rng, None, 0.3), "is_causal": seed % 2 == 0}
     body = with_gradients(lambda *each: keras.ops.dot_product_attention(*each, mask=mask, **how))
     assert compare(body, inputs).rewrites == {"attention"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_with_dropout(seed, monkeypatch):
+    monkeypatch.setattr(attention, "onednn_is_on", lambda: seed % 3 == 0)
+    rng = np.random.default_rng(seed)
+    rows, asked, known, heads, width = map(int, rng.integers(2, 6, 5))
+    layer = layers.MultiHeadAttention(heads, width, pick(rng, None, 3), dropout=pick(rng, 0.1, 0.5), seed=seed)
+    inputs = [normal(rng, rows, asked, 3), normal(rng, rows, known, 4), rng.random((rows, asked, known)) < 0.4]
+
+    def call(query, value, mask):  # some positions see nothing at all
+        how = {"use_causal_mask": seed % 4 > 1, "return_attention_scores": seed == 7}
+        return layer(query, value, attention_mask=mask if seed % 2 else None, training=seed != 5, **how)
+
+    call(*map(tf.constant, inputs))
+    weights = [each for each in scramble(rng, layer).weights if "key/bias" not in each.path]
+    trace = compare(with_gradients(call, weights), inputs, layer.variables, calls=2)
+    assert ("attention with dropout" in trace.rewrites) == (seed != 7)
 
 
 @pytest.mark.parametrize(

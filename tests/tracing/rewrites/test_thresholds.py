@@ -46,6 +46,13 @@ def attention(keys):
     return [ops.dot_product_attention(keys[:, :1], keys, keys)]
 
 
+def attention_with_dropout(size):
+    """Four queries, so that the projections and the dropout stay below their own thresholds."""
+    layer = layers.MultiHeadAttention(2, 1, dropout=0.5)
+    layer.build((1, 4, 1), shape := (1, size // 8, 1))
+    return lambda keys: [layer(keys[:, :4], keys, training=False)], shape
+
+
 # Each rewrite's threshold, and a function from a size in the threshold's unit to a step's body and its input's shape.
 THRESHOLDS = {
     "BatchNormalization": (262_144, lambda size: training(layers.BatchNormalization(), size // 2, 2)),
@@ -56,7 +63,8 @@ THRESHOLDS = {
     "EinsumDense": (131_072, lambda size: training(layers.EinsumDense("ab,bc->ac", 1), size, 1)),
     "attention": (524_288, lambda size: (attention, (1, size, 1, 1))),
     "GELU": (262_144, lambda size: training(layers.Activation("gelu"), size, 1)),
-    "Dropout": (524_288, lambda size: training(layers.Dropout(0.5), size, 1)),
+    "attention with dropout": (524_288, attention_with_dropout),
+    "Dropout": (262_144, lambda size: training(layers.Dropout(0.5), size, 1)),
     "cross-entropy": (1_048_576, lambda size: (cross_entropy, (1, size))),
     "Adam": (1_048_576, adam_update),
 }
