@@ -5,6 +5,7 @@
 
     steady   a step once warm, and the start before it
     plans    jit="auto" beside jit=False and jit=True
+    rewrites what each rewrite gains, on a workload that it suits; only if asked for
     memory   the peak of resnet20 and mobilenet at batch 256
 
 Each way trains in its own process, and they take turns, an epoch each. --jax and --torch name the Python of an
@@ -34,6 +35,15 @@ FORCED = {"`jit=False`": False, "`jit=True`": True}
 HOPELESS = 2.5
 # On a CPU, XLA takes many minutes over these, and JAX is XLA too.
 CONVOLUTIONAL = ("resnet20", "mobilenet", "text_cnn", "frozen_backbone", "plain_conv")
+SUITED = {
+    "resnet20": ("convolutions",),
+    "mobilenet": ("depthwise convolutions", "Adam"),
+    "frozen_backbone": ("BatchNormalization",),
+    "gpt": ("EinsumDense", "attention", "GELU", "cross-entropy"),
+    "bilstm": ("recurrent layers",),
+    "vit": ("attention with dropout",),
+    "mixer": ("LayerNormalization", "Dropout"),
+}
 
 
 def commands(name, args, scratch):
@@ -47,6 +57,8 @@ def commands(name, args, scratch):
     tries_xla = name not in CONVOLUTIONAL or args.xla_on_convolutions
     if "plans" in args.tables:
         ways |= {label: with_keras({"trainer": {"jit": jit}}) for label, jit in FORCED.items() if tries_xla or not jit}
+    if "rewrites" in args.tables:
+        ways |= {each: with_keras({"trainer": {}, "without": each}) for each in SUITED.get(name, ())}
     if "steady" in args.tables:
         if tries_xla:
             ways[XLA] = with_keras({"compile": {"jit_compile": True}})
@@ -121,6 +133,13 @@ def plans(results):
         row(name, *cells, f"**{ratio(ways[OURS]['steps'], best(ways, FORCED)):.2f}×**")
 
 
+def rewrites(results):
+    heading("A step with a rewrite, beside one without", "rewrite", "workload", "speed")
+    for name, ways in results.items():
+        for each in SUITED.get(name, ()):
+            row(each, name, speedup(ways[each]["steps"], ways[OURS]["steps"]))
+
+
 def peak_mib(name, is_ours):
     work = LARGE[name].at_batch_size(256, steps=3)
     (x, y), model = work.data(), work.model()
@@ -136,11 +155,11 @@ def memory():
         row(name, spread(ours, 0), spread(theirs, 0), f"**{ratio(ours, theirs):.2f}×**")
 
 
-TIMED = {"steady": steady, "plans": plans}
+TIMED = {"steady": steady, "plans": plans, "rewrites": rewrites}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tables", nargs="+", choices=[*TIMED, "memory"], default=[*TIMED, "memory"])
+    parser.add_argument("--tables", nargs="+", choices=[*TIMED, "memory"], default=["steady", "plans", "memory"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jax", metavar="PYTHON")

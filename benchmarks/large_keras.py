@@ -1,6 +1,6 @@
 """One of large.py's workers: it trains a workload with Keras, on any back end, an epoch for each line that it reads.
 
-python benchmarks/large_keras.py WORKLOAD '{"compile": {...}, "trainer": {...}}'
+python benchmarks/large_keras.py WORKLOAD '{"compile": {...}, "trainer": {...}, "without": REWRITE}'
 """
 
 import json
@@ -29,7 +29,9 @@ if __name__ == "__main__":
     (x, y), owner = work.data(), work.model(**options.get("compile", {}))
     if "trainer" in options:
         import safetrain
+        from safetrain.tracing.rewrites import catalogue
 
+        catalogue.NAMES = tuple(each for each in catalogue.NAMES if each != options.get("without"))
         owner = safetrain.SafeTrainer(owner, **options["trainer"])
     # Some minutes' worth, for which `jit="auto"` plans.
     owner.fit(x, y, batch_size=work.batch_size, epochs=200, callbacks=[Turns()], verbose=0)

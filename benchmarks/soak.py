@@ -2,8 +2,8 @@
 
     python benchmarks/soak.py [--minutes 60] [--leak]
 
-The memory of all the command's processes is read from outside, after each epoch. Growth is the slope over all but the
-first tenth of the run. --leak has the script keep a MiB an epoch, to show that the check can fail.
+The memory of all the command's processes is read from outside, after each round. Growth is the slope over all but the
+first tenth of the run. --leak has the script keep a MiB a round, to show that the check can fail.
 """
 
 import argparse
@@ -17,22 +17,21 @@ from harness import MIB, ROOT, heading, row
 
 from safetrain.memory.tree import ProcessTree
 
-# History, and each checkpoint's copy of it, grow by a few numbers an epoch.
 FLAT_MIB_AN_HOUR = 20
-EPOCHS_A_REPORT = 100
+ROUNDS_A_REPORT = 20
 
 
 def soak(folder, minutes, leak):
-    """Return the minutes, the steps and the MiB at the end of each epoch."""
+    """Return the minutes, the steps and the MiB at the end of each round."""
     command = [sys.executable, "-m", "safetrain", "run", "--patch", "--checkpoint-dir", f"{folder}/checkpoints"]
     command += [ROOT / "benchmarks/soak_script.py", folder, str(minutes), str(leak)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         started, tree, samples = time.monotonic(), ProcessTree(process.pid), []
-        for epoch, line in enumerate(process.stdout, 1):
+        for number, line in enumerate(process.stdout, 1):
             samples.append(((time.monotonic() - started) / 60, int(line), tree.usage(exact=True) / MIB))
-            if epoch % EPOCHS_A_REPORT == 0:
-                typical = statistics.median(mib for *_, mib in samples[-EPOCHS_A_REPORT:])
-                print(f"minute {samples[-1][0]:.0f}, epoch {epoch:,}: {typical:.1f} MiB", file=sys.stderr)
+            if number % ROUNDS_A_REPORT == 0:
+                typical = statistics.median(mib for *_, mib in samples[-ROUNDS_A_REPORT:])
+                print(f"minute {samples[-1][0]:.0f}, round {number:,}: {typical:.1f} MiB", file=sys.stderr)
     if process.returncode:
         sys.exit("The script failed.")
     return samples
@@ -47,7 +46,7 @@ if __name__ == "__main__":
         samples = soak(folder, args.minutes, args.leak)
     minutes, steps, mib = zip(*samples[len(samples) // 10 :])
     slope = 60 * statistics.linear_regression(minutes, mib).slope
-    title = f"MiB, over {len(samples):,} epochs and {steps[-1]:,} steps in {minutes[-1]:.0f} minutes"
+    title = f"MiB, over {len(samples):,} rounds and {steps[-1]:,} steps in {minutes[-1]:.0f} minutes"
     heading(title, "after a tenth", "at the end", "highest", "growth an hour")
     row(*(f"{each:.1f}" for each in (mib[0], mib[-1], max(mib), slope)))
     sys.exit("Memory grew." if slope > FLAT_MIB_AN_HOUR else 0)

@@ -1,4 +1,4 @@
-"""An ordinary Keras script that knows nothing of safetrain: a conv net on an augmenting pipeline. `soak.py` runs it."""
+"""An ordinary script that knows nothing of safetrain: rounds of `fit`, a tape loop and a new model. `soak.py` runs it."""
 
 import sys
 import time
@@ -25,24 +25,37 @@ for layer in (layers.Flatten(), layers.Dropout(0.3), layers.Dense(4, "softmax"))
     model.add(layer)
 model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 
-
-class Clock(keras.callbacks.Callback):
-    started, kept = time.monotonic(), []
-
-    def on_epoch_end(self, epoch, logs=None):
-        print(int(self.model.optimizer.iterations), flush=True)
-        self.model.stop_training = time.monotonic() - self.started > 60 * minutes
-        self.kept += [np.ones(2**20, "uint8")] if leaks else []
-
-
 callbacks = [
-    keras.callbacks.CSVLogger(f"{folder}/log.csv"),
+    keras.callbacks.CSVLogger(f"{folder}/log.csv", append=True),
     keras.callbacks.TensorBoard(f"{folder}/board"),
     keras.callbacks.ModelCheckpoint(f"{folder}/last.keras"),
     keras.callbacks.ReduceLROnPlateau(patience=50, min_lr=1e-5),
     keras.callbacks.EarlyStopping(patience=10**6, restore_best_weights=True),
-    Clock(),
 ]
-model.fit(
-    training, epochs=10**6, validation_data=(images[:512], labels[:512]), shuffle=False, callbacks=callbacks, verbose=0
-)
+held_out, rows = (images[:512], labels[:512]), images[:, :4].reshape(len(images), -1).astype("float32") / 255
+
+
+def mlp(width, outputs):
+    return keras.Sequential([keras.Input(rows.shape[1:]), layers.Dense(width, "relu"), layers.Dense(outputs)])
+
+
+denoiser, optimizer = mlp(64, rows.shape[1]), keras.optimizers.Adam()
+started, kept, epoch = time.monotonic(), [], 0
+while time.monotonic() - started < 60 * minutes:
+    epoch += 2
+    how = {"initial_epoch": epoch - 2, "epochs": epoch, "shuffle": False, "verbose": 0}
+    model.fit(training, validation_data=held_out, callbacks=callbacks, **how)
+
+    for batch in np.split(rows, 128):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((denoiser(batch + tf.random.normal(batch.shape, stddev=0.1)) - batch) ** 2)
+        optimizer.apply(tape.gradient(loss, denoiser.trainable_variables), denoiser.trainable_variables)
+
+    trial = mlp(int(np.random.choice([16, 32, 48])), 4)
+    rate = 10 ** np.random.uniform(-4, -2)
+    trial.compile(keras.optimizers.Adam(rate), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    trial.fit(rows, labels, verbose=0)
+    trial.predict(rows, verbose=0)
+
+    kept += [np.ones(2**20, "uint8")] if leaks else []
+    print(int(model.optimizer.iterations) + int(optimizer.iterations), flush=True)
