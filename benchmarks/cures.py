@@ -14,9 +14,13 @@ import harness
 from cure_programs import PROGRAMS
 
 
+def command(name, patched):
+    python = [sys.executable, *["-m", "safetrain", "run", "--patch"] * patched]
+    return [*python, str(harness.ROOT / "benchmarks/cure_programs.py"), name]
+
+
 def run(name, patched):
-    command = [sys.executable, *["-m", "safetrain", "run", "--patch"] * patched]
-    done = subprocess.run([*command, str(harness.ROOT / "benchmarks/cure_programs.py"), name], capture_output=True)
+    done = subprocess.run(command(name, patched), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return json.loads(done.stdout.splitlines()[-1])
 

@@ -1,27 +1,38 @@
-"""Draws the README's picture: memory, which it measures, and speed, from the tables in docs/benchmarks.md."""
+"""Draws the README's picture: a leak and its cure, which it measures, and speed, from the tables in docs/benchmarks.md."""
 
 import itertools
 import re
+import subprocess
+import time
 
+import cures
 import matplotlib.pyplot as plt
-import memory
 import numpy as np
-from harness import ROOT, fresh
+from harness import MIB, ROOT
+
+from safetrain.memory.tree import ProcessTree
 
 OURS, DEFAULT, TUNED = "#1f6fd0", "#b9bfc9", "#6b7280"
 
 
+def mib_over_time(command):
+    """Yield the seconds, and the memory of all a command's processes, until it ends."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        started, tree = time.monotonic(), ProcessTree(process.pid)
+        while process.poll() is None:
+            yield time.monotonic() - started, tree.usage(exact=True) / MIB
+            time.sleep(0.25)
+
+
 def draw_memory(axes):
-    for owner, color in {"`model.fit`": TUNED, "SafeTrainer": OURS}.items():
-        seconds, mib = zip(*fresh(memory.mib_over_time, owner, memory.ROWS))
-        share = 100 * np.array(seconds) / seconds[-1]
-        axes.plot(share, mib, color=color, linewidth=2)
-        label = f"{owner.strip('`')}: {max(mib):,.0f} MiB"
-        axes.annotate(
-            label, (50, max(mib)), (0, 6), textcoords="offset points", color=color, weight="bold", ha="center"
-        )
-    axes.set(xlabel="% of the run", ylabel="MiB above the data", xlim=(0, 100), ylim=(0, axes.get_ylim()[1] * 1.08))
-    axes.set_title(f"Memory, in 3 epochs on a {memory.DATA_MIB:,} MiB array", loc="left", weight="bold")
+    for label, patched, color in (("python", False, TUNED), ("safetrain run --patch", True, OURS)):
+        seconds, mib = zip(*mib_over_time(cures.command("thirty_trials_under_xla", patched)))
+        end = max(at for at, each in enumerate(mib) if each > 0.97 * max(mib))  # before it exits
+        axes.plot(seconds[: end + 1], mib[: end + 1], color=color, linewidth=2)
+        place = {"xytext": (6, -12), "ha": "left"} if patched else {"xytext": (-6, 4), "ha": "right"}
+        axes.annotate(label, (seconds[end], mib[end]), textcoords="offset points", color=color, weight="bold", **place)
+    axes.set(xlabel="seconds", ylabel="MiB", xlim=0, ylim=(0, axes.get_ylim()[1] * 1.08))
+    axes.set_title("An unedited sweep: 30 trials under XLA", loc="left", weight="bold")
 
 
 def ratios(column, count):
@@ -54,7 +65,7 @@ def draw_speed(axes, table, title, label):
 
 if __name__ == "__main__":
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
-    figure, (left, small, large) = plt.subplots(1, 3, figsize=(14, 4), layout="constrained")
+    figure, (left, small, large) = plt.subplots(1, 3, figsize=(14, 4.4), layout="constrained")
     draw_speed(small, ratios("against default", 2), "Small models: a whole run", "times the speed of model.fit")
     draw_speed(large, ratios("against default `fit`", 1), "Real size: a steady step", "times the speed of model.fit")
     small.legend(loc="center right", frameon=False)
