@@ -1,4 +1,4 @@
-"""Draws the README's picture: a leak and its cure, which it measures, and speed, from the tables in docs/benchmarks.md."""
+"""Draws the README's picture: a leak and its cure, which it measures, and speed, from docs/benchmarks.md."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""An ordinary script that knows nothing of safetrain: rounds of `fit`, a tape loop and a new model. `soak.py` runs it."""
+"""A script that knows nothing of safetrain: rounds of `fit`, a tape loop and a new model. `soak.py` runs it."""
 
 import sys
 import time

@@ -1,3 +1,3 @@
 """The release, where every part may read it."""
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"

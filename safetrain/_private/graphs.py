@@ -344,16 +344,6 @@ def all_ops(graph: tf.Graph, enter: Callable[[tf.Operation], bool] = lambda _: T
             yield from all_ops(inner, enter)
 
 
-@needed
-def captured_constants(graph: tf.Graph) -> dict[str, tf.Tensor]:
-    """Return the eager tensors that a graph has captured, by the names of their placeholders."""
-    return {
-        inner.op.name: outer
-        for outer, inner in graph.captures
-        if not tf.is_symbolic_tensor(outer) and outer.dtype not in (tf.resource, tf.variant)
-    }
-
-
 def is_control_flow(op: tf.Operation) -> bool:
     return op.type.endswith(("While", "If"))
 

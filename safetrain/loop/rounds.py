@@ -1,10 +1,11 @@
 """The rounds of a loop that stays the user's: where it starts, and the saves and the stops between them."""
 
+import functools
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from safetrain.distribute.workers import Workers
@@ -25,6 +26,7 @@ from safetrain.resume.untracked import Untracked
 from safetrain.state.store import LOOP
 from safetrain.watching.progress import Progress
 from safetrain.watching.publishing import published
+from safetrain.watching.stalls import Stalls
 
 # A loop over single steps would spend its time on saving, so after its first rounds that gets a tenth at most.
 _ALWAYS_SAVED, _TRAINING_FOR_EACH_SAVE = 100, 10
@@ -50,9 +52,12 @@ class Rounds:
                 untracked, baseline = Untracked(self._state.tracked(), seeds), Baseline()
                 progress = Progress(self._stop, epoch=start, unit="round")
                 watched = published(progress, turn.series.name, turn.own_directory, self._guard)
-                with self._passes.counting(), watched, Signals(terminations=True) as signals:
+                signals = Signals(terminations=True)
+                end_wait = functools.partial(_end_stalled_round, signals)
+                stalls = Stalls(progress, has_a_signal=lambda: signals.received, end_wait=end_wait)
+                with self._passes.counting(), watched, signals, stalls.watching():
                     for number in range(start, self._stop):
-                        progress.epoch = number
+                        progress.begin_epoch(number, None)
                         try:
                             yield number
                         except GeneratorExit:  # a `break`, or an error in the round, whose state may be torn
@@ -127,6 +132,13 @@ class Rounds:
 
     def _note_trained(self, turn: Turn) -> None:
         identity.note_trained(self._state.tracked(), (turn.series.run or {})["id"])
+
+
+def _end_stalled_round(signals: Signals, kind: str, describe: Callable[[], str]) -> None:
+    """Raise in the user's loop, from another thread. The state is torn there, so the last round's checkpoint stands."""
+    if kind == "round" and (received := signals.received):
+        tell(f"{received.name} ends the wait for {describe()}. That round will be run again.")
+        signals.interrupt(KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received))
 
 
 def _pass_on(received: signal.Signals | None) -> None:

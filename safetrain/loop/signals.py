@@ -28,7 +28,7 @@ class Signals:
         self.received: signal.Signals | None = None
         self._names = ["SIGINT", *(["SIGTERM", "SIGUSR1"] if terminations else [])]
         self._previous: dict[signal.Signals, Any] = {}
-        self._interruption: tuple[type[BaseException], costs.Part] | None = None
+        self._interruption: tuple[type[BaseException] | BaseException, costs.Part | None] | None = None
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
@@ -61,7 +61,7 @@ class Signals:
             handler(self.received, None)
         return SystemExit(128 + self.received)
 
-    def interrupt(self, error: type[BaseException], part: costs.Part) -> None:
+    def interrupt(self, error: type[BaseException] | BaseException, part: costs.Part | None = None) -> None:
         """From another thread: raise an error in the loop's, if that is still in `part`. It ends a system call too."""
         if sys.platform != "win32" and self.received in self._previous:
             self._interruption = error, part
@@ -70,7 +70,7 @@ class Signals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if interruption := self._interruption:
             self._interruption = None
-            if costs.is_in(interruption[1]):
+            if interruption[1] is None or costs.is_in(interruption[1]):
                 raise interruption[0]
             return
         if number == signal.SIGINT and self.received is not None:

@@ -71,6 +71,8 @@ class Runner:
         self._capacity = self._pace = 1
         self._stale_after_hooks = 0
         self._layouts: Sequence[Layout] = ()
+        self._last_alone: Layout | None = None
+        """The layout of the latest `run_alone`, if no run has begun since. Calls like it count as one run."""
         self._trace_scope: TraceScope = contextlib.nullcontext
 
     # Before the steps
@@ -172,7 +174,9 @@ class Runner:
         if self._eager_reason:
             ((outputs, _),) = self.outputs(chunk)
         else:
-            self._begin_run(chunk.layout, is_long=False)
+            if chunk.layout != self._last_alone:
+                self._begin_run(chunk.layout, is_long=False)
+                self._last_alone = chunk.layout
             with self._building_layers():
                 trace = self._checked(self._trace(chunk.layout), chunk)
             self._planner.forget_failures()
@@ -329,6 +333,7 @@ class Runner:
 
     def _begin_run(self, layout: Layout, *, is_long: bool) -> None:
         """Choose whether this run gets traces for its exact shapes, or shares the open ones of earlier runs."""
+        self._last_alone = None
         # A new shape is more often a mistake than a varying length, and only an exact trace lets Keras name it.
         is_early = self._traces.count < self._options.max_traces // 2
         self._traces.begin_run(afresh=is_long or (is_early and self._traces.signatures.has_new_inner_shape(layout)))

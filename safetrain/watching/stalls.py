@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
-from safetrain import costs
+from safetrain import activity, costs
 from safetrain.leaks.sites import current_line
 from safetrain.memory.growth import roughly
 from safetrain.messages import tell
@@ -100,8 +100,12 @@ class Stalls:
             if wait.seconds > grace and not (wait.kind == "callback" and wait.is_busy()):
                 self._end_wait(wait.kind, lambda: self._describe(wait))
         if not wait.is_told and self._is_a_stall(wait, longest):
-            wait.is_told = True
-            self._tell(f"no step has ended for {roughly(wait.seconds)}. The run is waiting for {self._describe(wait)}.")
+            wait.is_told, unit = True, "round" if wait.kind == "round" else "step"
+            self._tell(
+                f"no {unit} has ended for {roughly(wait.seconds)}. The run is waiting for {self._describe(wait)}."
+            )
+        if wait.kind == "round" and wait.is_told and self._has_a_signal():  # a round may rightly take hours
+            self._end_wait(wait.kind, lambda: self._describe(wait))
 
     def _is_a_stall(self, wait: _Wait, longest: float) -> bool:
         usual = max(_LEAST_SECONDS, _TIMES_THE_LONGEST * longest)
@@ -110,19 +114,23 @@ class Stalls:
         if wait.is_busy():
             is_work = wait.kind not in ("input", "callback")
             return not is_work and wait.seconds > usual * (_TIMES_FOR_A_FIRST if wait.is_first else _TIMES_FOR_WORK)
-        if wait.is_first and (wait.kind in ("input", "callback", "saving") or not waits.is_forked()):
+        if wait.is_first and (wait.kind in ("input", "callback", "saving", "round") or not waits.is_forked()):
             return wait.seconds > usual * _TIMES_FOR_A_FIRST
         return wait.kind != "saving" or wait.seconds > usual * _TIMES_FOR_WORK
 
     def _present_wait(self) -> _Wait:
         steps = [counter.step for counter in self._progress.counters]
-        names, pulse = [part.name for part in self._parts()], (self._progress.epoch, *steps)
+        names = [part.name for part in self._parts()]
+        pulse: tuple[float, ...] = (self._progress.epoch, *steps)
         kind: Kind = next((_KINDS[name] for name in _KINDS if name in names), "step")
         phase = int("validation" in names and len(steps) > 1)
         if self._is_keras:
             frames = self._frames()
             kind = "saving" if "saving" in names else "callback" if waits.is_in_a_hook(frames) else "input or step"
             phase = int(any(each.f_code.co_name == "evaluate" for each in frames))
+        if self._progress.unit == "round":  # a fit inside it has a watcher of its own
+            kind, steps = "saving" if "saving" in names else "round", [0]
+            pulse += (time.monotonic(),) if activity.current() else ()
         wait = self._wait
         if wait is None or (wait.pulse, wait.kind) != (pulse, kind):
             if wait:

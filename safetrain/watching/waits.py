@@ -13,7 +13,7 @@ import psutil
 from safetrain import packages
 from safetrain.leaks.sites import SourceLine, user_frames
 
-Kind = Literal["input", "callback", "saving", "tracing", "step", "input or step"]
+Kind = Literal["input", "callback", "saving", "tracing", "step", "input or step", "round"]
 
 _WHAT = {
     "input": "its next batch",
@@ -22,6 +22,7 @@ _WHAT = {
     "tracing": "TensorFlow, which is tracing the step",
     "step": "TensorFlow, which is running a step",
     "input or step": "its next batch, or for a step",
+    "round": "the loop's own code",
 }
 _AFTER_A_FORK = (
     "TensorFlow, which doesn't work in a process that was forked after its first use{where}. Start the process with "
@@ -70,7 +71,7 @@ def describe(kind: Kind, frames: Sequence[FrameType], call: SourceLine | None, s
         frame = _in_a_reader()
     line = SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else call
     where = f", {'at' if frame else 'in the call at'} {line}" + f" (`{line.code}`)" * bool(line.code) if line else ""
-    if "input" in kind and _has_lost_a_worker(since):
+    if kind in ("input", "input or step", "round") and _has_lost_a_worker(since):
         return _DEAD_WORKER.format(where=where)
     if frame is None and kind not in ("callback", "saving") and is_forked():
         return _AFTER_A_FORK.format(where=where)

@@ -12,7 +12,7 @@ from keras import layers
 from keras.optimizers import Adam, schedules
 
 from safetrain import CheckpointError, SafeTrainer
-from safetrain._private import graphs, models
+from safetrain._private import models
 from safetrain.errors import SafeTrainWarning
 from safetrain.fingerprints import computation
 from safetrain.resume import fit_identity
@@ -127,8 +127,6 @@ def test_a_graphs_checksum_ignores_names_dead_ops_and_the_order_of_a_sum():
     plain = digest(lambda x: tf.sin(x) + x * weights + tf.cos(x))
     assert plain == digest(lambda x: (tf.tan(x), tf.cos(x, name="other") + tf.sin(x) + x * weights)[1])
     assert plain != digest(lambda x: tf.sin(x) - x * weights + tf.cos(x))
-    graph = tf.function(lambda: weights + 1).get_concrete_function().graph
-    assert [each is weights for each in graphs.captured_constants(graph).values()] == [True]
 
 
 def test_under_another_release_settings_and_code_are_compared_in_place_of_graphs(monkeypatch):

@@ -71,6 +71,30 @@ def test_a_stalled_callback_is_named_with_its_line(said, in_keras):
     assert any("waiting for a callback, at " in each and WAITING in each for each in said)
 
 
+def test_a_stalled_round_is_named_and_a_signal_ends_it(said):
+    def loop(stalls_in):
+        weight = tf.Variable(0.0)
+        for number in safetrain.Checkpoint("run", track=[weight]).range(4):
+            weight.assign_add(1.0)
+            if number == stalls_in:
+                wait_for(said)
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(15)
+                pytest.fail("nothing has ended the wait")
+        return float(weight)
+
+    handled = threading.Event()
+    before = signal.signal(signal.SIGTERM, lambda *_: handled.set())
+    try:
+        with pytest.raises(SystemExit) as ended:
+            loop(stalls_in=2)
+        assert handled.wait(15) and ended.value.code == 128 + signal.SIGTERM
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert any(each.startswith("no round has ended") and WAITING in each for each in said)
+    assert loop(stalls_in=None) == 4
+
+
 def test_a_slow_first_batch_a_long_trace_and_a_steady_slow_input_are_no_stall(said):
     class Slow(keras.layers.Layer):
         def call(self, x):
@@ -83,7 +107,7 @@ def test_a_slow_first_batch_a_long_trace_and_a_steady_slow_input_are_no_stall(sa
 
 
 def test_work_that_keeps_the_watcher_from_looking_is_no_stall(said, monkeypatch):
-    watcher = stalls.Stalls(Progress())
+    watcher = stalls.Stalls(Progress(epochs=1))
     wait = stalls._Wait(pulse=0, kind="step", sort=0, is_first=False, began=time.monotonic() - 60)
     monkeypatch.setattr(watcher, "_present_wait", lambda: wait)
     monkeypatch.setattr(stalls.waits, "cpu_seconds", lambda: 1.0)
