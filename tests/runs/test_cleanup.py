@@ -221,7 +221,7 @@ def test_new_widths_past_the_budget_stop_filling_onednns_cache(monkeypatch):
             @tf.function(autograph=False)
             def dense(x, kernel):
                 y = tf.nn.relu(tf.nn.bias_add(x @ kernel, kernel[0]))
-                caches.bound_fused_shapes(tf.compat.v1.get_default_graph())
+                caches.bound_fused_shapes(tf.compat.v1.get_default_graph(), None)
                 return y
 
             assert dense(tf.ones((32, 400)), tf.ones((400, width)))[0, 0] == 401
