@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from safetrain import packages
 from safetrain._private import editions, models
-from safetrain.fingerprints.values import checksum, sketch
+from safetrain.fingerprints.values import PIECE_BYTES, checksum, sketch
 from safetrain.resume.entries import Difference, is_same, spelled
 from safetrain.state.tracked import Tracked
 from safetrain.variables import describe as kind_of
@@ -100,12 +100,26 @@ def _checksum_of_some(tracked: Tracked) -> str:
 
 def _origin(array: np.ndarray, initializer: Any) -> str | None:
     if initializer is not None and array.dtype.kind == "f":
-        if np.allclose(keras.ops.convert_to_numpy(initializer(array.shape, dtype=array.dtype.name)), array, atol=1e-6):
-            return _PLAIN if type(initializer).__name__ in _FIXED else _DRAWN
+        is_fixed = type(initializer).__name__ in _FIXED
+        shape = np.shape(getattr(initializer, "value", 0)) if is_fixed else array.shape
+        if _are_close(np.broadcast_to(np.asarray(_made(initializer, shape, array.dtype.name)), array.shape), array):
+            return _PLAIN if is_fixed else _DRAWN
         return _SET
     first = array.flat[0] if array.size else 0
     is_typed = array.dtype.kind != "f" or array.size > 1 or np.float32(f"{first:.4g}") == np.float32(first)
     return _PLAIN if is_typed and (array == first).all() else None
+
+
+def _made(initializer: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    values = initializer(shape, dtype=dtype)
+    return values if isinstance(values, tf.Tensor) else keras.ops.convert_to_numpy(values)  # which would copy
+
+
+def _are_close(first: np.ndarray, second: np.ndarray) -> bool:
+    """Compare some rows at a time, as NumPy would take three times the weight's memory."""
+    count = 1 + second.nbytes // PIECE_BYTES
+    pieces = (np.array_split(np.atleast_1d(each), count) for each in (first, second))
+    return all(np.allclose(this, that, atol=1e-6) for this, that in zip(*pieces, strict=True))
 
 
 def _initializer(layer: keras.Layer, weight: keras.Variable) -> Any:

@@ -15,7 +15,7 @@ import pytest
 
 from safetrain import CheckpointError, SafeTrainer
 from safetrain.fingerprints import values
-from safetrain.resume import python_state
+from safetrain.resume import python_state, start_weights
 from tests.resume.whole import Start, X, Y, refused, undisturbed
 from tests.zoo import assert_identical, linear, reseed
 
@@ -548,6 +548,18 @@ def test_a_callbacks_leak_is_compared_in_full_without_a_copy(item):
     before, peak = values.checksum(leak), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 << 20 and values.checksum([*leak[:-1], item[:-1]]) != before
+
+
+@pytest.mark.parametrize("initializer", ["ones", "uniform", keras.initializers.Constant(np.arange(1024.0))])
+def test_a_large_start_weight_is_compared_in_full_without_a_copy(initializer):
+    (table := keras.layers.Embedding(16384, 1024, embeddings_initializer=initializer)).build()
+    made, first = start_weights._initializer(table, table.embeddings), table.embeddings.numpy()
+    tracemalloc.start()
+    origin, peak = start_weights._origin(first, made), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert origin == ("drawn" if initializer == "uniform" else "plain") and peak < first.nbytes / 2
+    first[-1, -1] += 1
+    assert start_weights._origin(first, made) == "set"
 
 
 def test_a_fit_without_a_directory_looks_at_nothing(monkeypatch):
