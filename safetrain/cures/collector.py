@@ -17,6 +17,7 @@ _SHARE_OF_THE_TIME = 0.025
 _SHARE_FOR_FULL_COLLECTIONS = 0.005
 _LEAST_RISE = 8 * MIB
 _SLOW_SECONDS = 0.1
+_TRIES_AT_NEW_MODELS = 3
 _GUESSED_SECONDS_OF_A_FULL_COLLECTION = 0.25
 # With TensorFlow's objects frozen, Python's own next two full collections no longer take that long.
 _SECONDS_SPARED = 2 * _GUESSED_SECONDS_OF_A_FULL_COLLECTION
@@ -31,12 +32,18 @@ class Collector:
         self._floor, self._allowed_rise = _held(), _LEAST_RISE
         self._floor_after_a_full_one = self._floor
         self._next_full_one = started + _GUESSED_SECONDS_OF_A_FULL_COLLECTION / _SHARE_FOR_FULL_COLLECTIONS
+        self._tries_left = 0
 
-    def collect_if_due(self) -> None:
-        """Collect if memory has risen since the last collection, and there is time to spare."""
+    def collect_if_due(self, *, at_a_new_model: bool = False) -> None:
+        """Collect if memory has risen since the last collection, and there is time to spare.
+
+        Args:
+            at_a_new_model: Whether one is about to run. In a sweep the last has just died, so that is a reason too.
+        """
         held = _held()
         self._floor = min(self._floor, held)
-        if held < self._floor + self._allowed_rise or self._share_spent() > _SHARE_OF_THE_TIME:
+        is_expected = at_a_new_model and self._tries_left > 0
+        if not (is_expected or held >= self._floor + self._allowed_rise) or self._share_spent() > _SHARE_OF_THE_TIME:
             return
         began, live = time.thread_time(), _live()
         _release_the_last_error()
@@ -51,18 +58,22 @@ class Collector:
                 self._collect_fully()
             elif is_slow:  # the script holds very many live objects, as after importing another large library
                 collection.freeze(only_modules=False)
-        self._set_the_next_trigger(freed)
+            self._tries_left -= is_expected
+        else:
+            cure_log.note(_FREED, freed)
+            self._tries_left = _TRIES_AT_NEW_MODELS
+        self._floor = _held()
+        if not is_expected:
+            self._set_the_next_trigger(freed)
 
     def _share_spent(self) -> float:
         return self._spent / (time.monotonic() - self._started + 1e-9)
 
     def _set_the_next_trigger(self, freed: int) -> None:
         """Back off while collections free nothing, as in a warm-up. When time is short, wait for as much garbage."""
-        self._floor = _held()
         if freed < _LEAST_RISE // 2:
             self._allowed_rise = min(2 * self._allowed_rise, max(_LEAST_RISE, self._floor // 8))
             return
-        cure_log.note(_FREED, freed)
         is_short_of_time = self._share_spent() > _SHARE_OF_THE_TIME / 2
         self._allowed_rise = max(_LEAST_RISE, freed * 3 // 4 * is_short_of_time)
 

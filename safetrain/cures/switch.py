@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from safetrain import activity
 from safetrain._private import kernels
 from safetrain._private.intercepts import intercepted
 from safetrain.cures.collector import Collector
@@ -35,6 +36,7 @@ class Cures:
     def __init__(self, started: float, between_steps: Callable[[], None]) -> None:
         self._collector, self._between_steps = Collector(started), between_steps
         self._next_look, self._used, self._turn = 0.0, 0, threading.Lock()
+        self._has_a_new_model = False
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -63,7 +65,9 @@ class Cures:
         """Collect garbage if that is due."""
         if self._turn.acquire(blocking=False):  # a collection, or a look at the script, may itself call TensorFlow
             try:
-                self._collector.collect_if_due()
+                at_a_new_model = is_between_steps and self._has_a_new_model
+                self._has_a_new_model &= not at_a_new_model
+                self._collector.collect_if_due(at_a_new_model=at_a_new_model)
                 if is_between_steps and tf.compat.v1.get_default_graph().building_function is False:
                     self._between_steps()
             finally:
@@ -73,11 +77,12 @@ class Cures:
                 self._turn.release()
 
     def _before_a_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if time.monotonic() >= self._next_look:
+        if time.monotonic() >= self._next_look or (self._has_a_new_model and activity.current()):
             self.look(is_between_steps=True)
         return original(*args, **kwargs)
 
     def _before_a_variable(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._has_a_new_model |= not activity.current()  # within a fit, it is one of an optimizer's
         if time.monotonic() >= self._next_look:
             self.look()
         return original(*args, **kwargs)
