@@ -27,9 +27,9 @@ def mib_over_time(command):
 def draw_memory(axes):
     for label, patched, color in (("python", False, TUNED), ("safetrain run --patch", True, OURS)):
         seconds, mib = zip(*mib_over_time(cures.command("thirty_trials_under_xla", patched)))
-        end = max(at for at, each in enumerate(mib) if each > 0.97 * max(mib))  # before it exits
+        end = max(at for at, each in enumerate(mib) if each > 0.95 * np.median(mib[len(mib) // 2 :]))  # before it exits
         axes.plot(seconds[: end + 1], mib[: end + 1], color=color, linewidth=2)
-        place = {"xytext": (6, -12), "ha": "left"} if patched else {"xytext": (-6, 4), "ha": "right"}
+        place = {"xytext": (-30, -16), "ha": "left"} if patched else {"xytext": (-6, 4), "ha": "right"}
         axes.annotate(label, (seconds[end], mib[end]), textcoords="offset points", color=color, weight="bold", **place)
     axes.set(xlabel="seconds", ylabel="MiB", xlim=0, ylim=(0, axes.get_ylim()[1] * 1.08))
     axes.set_title("An unedited sweep: 30 trials under XLA", loc="left", weight="bold")
