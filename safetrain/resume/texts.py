@@ -44,11 +44,11 @@ class Texts:
     """The texts that look like names among those that some code holds or spells out.
 
     Args:
-        with_rows: Whether the items of lists and dicts count. Those of a data set are compared as its rows.
+        with_rows: Whether lists and dicts of several items count. Those of a data set are compared as its rows.
     """
 
     def __init__(self, uses: Uses, *, with_rows: bool = True) -> None:
-        values = [(name, each) for name, each in uses.values if with_rows or isinstance(each, (str, os.PathLike))]
+        values = [(name, each) for name, each in uses.values if with_rows or not _has_rows(each)]
         self._texts = [each for name, value in values for each in _texts(name, value)]
         self._texts += [_Text("its code", each, each) for each in sorted(uses.texts) if spelled(each) == A_NAME]
         self._purposes = _purposes(uses) if self._texts else {}
@@ -71,6 +71,10 @@ class Texts:
             if os.path.isfile(each.text) and not any(_is_under(each.text, path) for path in written):
                 add(entries, FILE + each.place, thorough_files_digest([os.fsencode(each.text)]))
         return entries
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, (list, tuple, Mapping)) and len(value) > 1
 
 
 def _texts(place: str, value: Any) -> Iterator[_Text]:

@@ -101,8 +101,8 @@ MATTERS = {
     ),
     "a date that picks a PyDataset's later rows": (
         """
-        Pages.__getitem__ = lambda self, at: (X[at::4] * (at < 3 or self.until > "2021-01-01"), Y[at::4])
-        x = Pages(until={!r})
+        Pages.__getitem__ = lambda self, at: (X[at::4] * (at < 3 or max(self.days) > "2021-01-01"), Y[at::4])
+        x = Pages(days=[{!r}])
         """,
         "2020-01-31",
         "2022-01-31",
