@@ -41,8 +41,7 @@ def start() -> None:
 
 def _step_aside(own_path: str | None) -> None:
     """Leave the path as it was, so that the script's children aren't patched, and run any other `sitecustomize`."""
-    sys.path.remove(_STARTUP)
-    del os.environ["PYTHONPATH"]
+    sys.path.remove(os.environ.pop("PYTHONPATH").partition(os.pathsep)[0])  # which may be another copy's `_STARTUP`
     if own_path is not None:
         os.environ["PYTHONPATH"] = own_path
     ours = sys.modules.pop("sitecustomize")
