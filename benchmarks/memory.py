@@ -32,16 +32,12 @@ def fill(x):
 
 
 def peak_mib(owner, rows, path):
-    return max(mib for _, mib in mib_over_time(owner, rows, path))
-
-
-def mib_over_time(owner, rows, path=None):
     work = WORKLOADS["wide_mlp"]
     x = np.load(path, mmap_mode="r")[:rows] if path else fill(np.empty((rows, FEATURES)))
     y = (x[:, -1] > x[:, -2]).astype("int32")
     with readings(less=0 if path else x.nbytes) as taken:
         OWNERS[owner](work.model()).fit(x, y, batch_size=work.batch_size, epochs=3, validation_split=0.1, verbose=0)
-    return taken
+    return max(mib for _, mib in taken)
 
 
 def peaks():

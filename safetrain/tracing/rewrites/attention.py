@@ -27,6 +27,8 @@ class _Settings(NamedTuple):
     zeroes_the_masked: bool = False
     """Whether a position that may see nothing gets zeros, and not the mean of all."""
     rate: float = 0.0
+    is_compiled_whole: bool = False
+    """Whether the cluster takes in the matrix products too."""
 
 
 def _apply(
@@ -115,14 +117,15 @@ def _broadcasts_to(shape: tf.TensorShape, scores: tf.TensorShape) -> bool:
 
 
 def _attend(context: RewriteContext, name: str, settings: _Settings, inputs: Tensors) -> tf.Tensor:
-    whole, middle = (_call, xla_clusters.call) if onednn_is_on() else (xla_clusters.call, _call)
+    settings = settings._replace(is_compiled_whole=not onednn_is_on())
+    whole = xla_clusters.call if settings.is_compiled_whole else _call
 
     def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
-        output, probabilities = whole(_forward, (settings, middle), tensors)
+        output, probabilities = whole(_forward, settings, tensors)
         return [output], [probabilities]
 
     def backward(tensors: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
-        return [*whole(_backward, (settings, middle), [*saved, *upstream, *tensors]), None, None]
+        return [*whole(_backward, settings, [*saved, *upstream, *tensors]), None, None]
 
     return context.with_gradient(name, forward, backward, inputs)[0]
 
@@ -131,18 +134,21 @@ def _call(function: Callable[..., Any], settings: Any, tensors: Tensors) -> Any:
     return function(settings, *tensors)
 
 
-def _forward(how: tuple[_Settings, Any], query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Tensors:
-    settings, middle = how
+def _between_products(function: Callable[..., Any], settings: _Settings, tensors: Tensors) -> Any:
+    return (_call if settings.is_compiled_whole else xla_clusters.call)(function, settings, tensors)
+
+
+def _forward(settings: _Settings, query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Tensors:
     scores = tf.matmul(_swapped(query), _swapped(key), transpose_b=True)
-    probabilities, dropped = middle(_probabilities, settings, [scores, mask, kept])
+    probabilities, dropped = _between_products(_probabilities, settings, [scores, mask, kept])
     return _swapped((probabilities if kept is None else dropped) @ _swapped(value)), probabilities
 
 
-def _backward(how: tuple[_Settings, Any], probabilities: Any, upstream: Any, *inputs: Any) -> Tensors:
-    (settings, middle), (query, key, value, mask, kept) = how, inputs
+def _backward(settings: _Settings, probabilities: Any, upstream: Any, *inputs: Any) -> Tensors:
+    query, key, value, mask, kept = inputs
     of_dropped = tf.matmul(_swapped(upstream), _swapped(value), transpose_b=True)
-    of_scores, dropped = middle(_gradient, settings, [probabilities, of_dropped, mask, kept])
-    for_keys = _summed_over_queries if middle is _call else _summed_over_queries_on_the_graph
+    of_scores, dropped = _between_products(_gradient, settings, [probabilities, of_dropped, mask, kept])
+    for_keys = _summed_over_queries if settings.is_compiled_whole else _summed_over_queries_on_the_graph
     of_value = for_keys(probabilities if kept is None else dropped, upstream)
     return _swapped(of_scores @ _swapped(key)), for_keys(of_scores, query), of_value
 

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.copying import Values, arguments_of, in_order, note, reads_only_a_shape
+from safetrain.tracing.copying import arguments_of, copy_ops, in_order, reads_only_a_shape
 from safetrain.tracing.interpreter import Interpreter, Stop, is_repeatable
 from safetrain.tracing.rewrites.context import RewriteContext
 from safetrain.tracing.rewrites.sites import Site
@@ -105,8 +105,8 @@ class _Check:
             is_given.extend(each is not None for each in results)
             return results
 
-        def original(graph: Any) -> Any:
-            args, kwargs = _made_again(graph, absorbed, (site.args, site.kwargs))
+        def original(_: tf.Graph) -> Any:
+            args, kwargs = _made_again(absorbed, (site.args, site.kwargs))
             results = tf.nest.flatten(site.original(*args, **kwargs))
             return list(itertools.compress(results, itertools.chain(is_given, itertools.repeat(True))))
 
@@ -151,17 +151,12 @@ class _Check:
         )
 
 
-def _made_again(graph: Any, ops: Sequence[tf.Operation], arguments: Any) -> Any:
+def _made_again(ops: Sequence[tf.Operation], arguments: Any) -> Any:
     """Return some arguments, with those that these ops make taken from copies of the ops. So both forms start alike."""
-    copies: Values = {}
-    for op in ops:
-        note(
-            copies,
-            op,
-            graphs.copy_op(op, [copies[x.name] if x.name in copies else graph.capture(x) for x in op.inputs]),
-        )
-    if not copies:
+    if not ops:
         return arguments
+    copies = {each.name: each for op in ops for each in op.inputs if each.op not in ops}
+    copy_ops(ops, copies)
     return tf.nest.map_structure(lambda x: copies.get(x.name, x) if tf.is_symbolic_tensor(x) else x, arguments)
 
 
