@@ -1,5 +1,6 @@
 """The private names that the rewrites stand in for, or read."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -16,9 +17,9 @@ PatchTarget = tuple[Any, str]
 
 
 @optional(())
-def in_the_back_end(name: str) -> tuple[PatchTarget, ...]:
-    """Return where the layers find one of the back end's network functions, such as `gelu`."""
-    module = getattr(backend.imported, "ops", backend.imported).nn  # Keras 3.12 has no `ops` there
+def in_the_back_end(name: str, part: str = "nn") -> tuple[PatchTarget, ...]:
+    """Return where the layers find one of the back end's functions, such as `gelu`."""
+    module = getattr(getattr(backend.imported, "ops", backend.imported), part)  # Keras 3.12 has no `ops` there
     getattr(module, name)
     return ((module, name),)
 
@@ -49,17 +50,44 @@ def attention_of_a_layer() -> tuple[PatchTarget, ...]:
     return ((keras.layers.MultiHeadAttention, name),) if random_ops._cast_seed else ()
 
 
+@optional(())
+def call_of_attention() -> tuple[PatchTarget, ...]:
+    """Return where MultiHeadAttention's `call` is, if that still has the parts that `AttentionAround` replaces."""
+    return ((keras.layers.MultiHeadAttention, "call"),) if attention_of_a_layer() else ()
+
+
 class InsideAttention(NamedTuple):
     softmax: keras.Layer
     dropout: keras.Layer
     scale: float
+    is_complete: bool
+    """Whether the layer has no sublayer but those two and its four projections. A gate is one."""
 
 
 @optional(None)
 def inside_attention(layer: Any) -> InsideAttention | None:
-    """Return the parts of a MultiHeadAttention that has dropout, and that attends along the second axis alone."""
-    is_plain = layer._dropout > 0 and tuple(layer._attention_axes) == (1,) and not layer._flash_attention
-    return InsideAttention(layer._softmax, layer._dropout_layer, layer._inverse_sqrt_key_dim) if is_plain else None
+    """Return the parts of a MultiHeadAttention that attends along the second axis alone."""
+    if tuple(layer._attention_axes) != (1,) or layer._flash_attention or layer._dropout != layer._dropout_layer.rate:
+        return None
+    return InsideAttention(layer._softmax, layer._dropout_layer, layer._inverse_sqrt_key_dim, len(layer._layers) == 6)
+
+
+class AttentionAround:
+    """A stand-in for a MultiHeadAttention in its own `call`, which leaves all but the masks to a function.
+
+    Args:
+        attend: From the query, the key, the value and their joined mask to the layer's output.
+    """
+
+    def __init__(self, layer: Any, attend: Callable[..., tf.Tensor]) -> None:
+        self._layer, self._attend = layer, attend
+        self._query_dense = self._key_dense = self._value_dense = self._output_dense = lambda x: x
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def _compute_attention(self, query: Any, key: Any, value: Any, mask: Any, *_: Any) -> tuple[tf.Tensor, None]:
+        return self._attend(query, key, value, mask), None
 
 
 @needed

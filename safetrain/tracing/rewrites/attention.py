@@ -4,7 +4,6 @@ On the graph, scaling, masking, the softmax, dropout and their gradients each pa
 positions. Without oneDNN, its many small products take over twice as long as XLA's, so the cluster takes those in too.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,16 +18,24 @@ from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, Tensors,
 _NAME, _WITH_DROPOUT = "attention", "attention with dropout"
 
 
-class _Settings(NamedTuple):
-    masking: Callable[..., tf.Tensor]
-    """Keras's function that masks scores."""
+class Settings(NamedTuple):
     scale: float
-    is_causal: bool
+    is_causal: bool = False
     zeroes_the_masked: bool = False
     """Whether a position that may see nothing gets zeros, and not the mean of all."""
     rate: float = 0.0
+    gives_totals: bool = False
+    """Whether to return the sum of each query's weights too, which dropout moves away from 1."""
     is_compiled_whole: bool = False
     """Whether the cluster takes in the matrix products too."""
+
+
+class _Results(NamedTuple):
+    output: tf.Tensor
+    probabilities: tf.Tensor
+    dropped: tf.Tensor | None
+    """The probabilities after dropout."""
+    totals: tf.Tensor | None
 
 
 def _apply(
@@ -51,11 +58,11 @@ def _apply(
         and not flash_attention
         and isinstance(scale, float | None)
         and isinstance(is_causal, bool)
-        and (masking := layers.attention_masking())
+        and layers.attention_masking()
     ):
         return NotImplemented
-    settings = _Settings(masking, key.shape[-1] ** -0.5 if scale is None else scale, is_causal)
-    return _attend(context, _NAME, settings, [query, key, value, mask, None])
+    settings = Settings(key.shape[-1] ** -0.5 if scale is None else scale, is_causal)
+    return attend(context, _NAME, settings, [query, key, value, mask, None])[0]
 
 
 def _apply_to_a_layer(
@@ -71,28 +78,39 @@ def _apply_to_a_layer(
     use_causal_mask: Any = False,
 ) -> Any:
     """Stand in for the attention of a MultiHeadAttention that has dropout, which Keras spells out op by op."""
-    mask = attention_mask
-    if isinstance(mask, tf.Tensor) and mask.shape.rank == 3:
-        mask = mask[:, None]
+    mask = by_head(attention_mask)
     if not (
-        is_stock(layer, [keras.layers.MultiHeadAttention], "call", "_masked_softmax")
+        (inside := stock_parts(layer))
+        and inside.dropout.rate
         and _suits(context, query, key, value, mask)
         and return_attention_scores is False
         and isinstance(use_causal_mask, bool)
         and isinstance(training, bool | None)
+    ):
+        return NotImplemented
+    rate = inside.dropout.rate if training else 0.0
+    kept = dropout.draw_mask(_shape_of_scores(query, key), rate, layers.next_seed(inside.dropout)) if rate else None
+    settings = Settings(inside.scale, use_causal_mask, zeroes_the_masked=True, rate=rate)
+    return attend(context, _WITH_DROPOUT, settings, [query, key, value, mask, kept])[0], None
+
+
+def stock_parts(layer: Any) -> layers.InsideAttention | None:
+    """Return the parts of a MultiHeadAttention, if `attend` can stand in for them."""
+    is_known = (
+        is_stock(layer, [keras.layers.MultiHeadAttention], "call", "_masked_softmax")
         and (inside := layers.inside_attention(layer))
         and is_stock(inside.softmax, [keras.layers.Softmax], "call")
         and is_stock(inside.dropout, [keras.layers.Dropout], "call")
         and inside.dropout.noise_shape is None
-        and dropout.takes(rate := inside.dropout.rate)
-        and (masking := layers.attention_masking())
-    ):
-        return NotImplemented
-    kept = None
-    if training:
-        kept = dropout.draw_mask(_shape_of_scores(query, key), rate, layers.next_seed(inside.dropout))
-    settings = _Settings(masking, inside.scale, use_causal_mask, zeroes_the_masked=True, rate=rate if training else 0.0)
-    return _attend(context, _WITH_DROPOUT, settings, [query, key, value, mask, kept]), None
+        and (inside.dropout.rate == 0 or dropout.takes(inside.dropout.rate))
+        and layers.attention_masking()
+    )
+    return inside if is_known else None
+
+
+def by_head(mask: Any) -> Any:
+    """Return a layer's mask with an axis for the heads, where it has one for the rows."""
+    return mask[:, None] if isinstance(mask, tf.Tensor) and mask.shape.rank == 3 else mask
 
 
 def _suits(context: RewriteContext, query: Any, key: Any, value: Any, mask: Any) -> bool:
@@ -102,7 +120,7 @@ def _suits(context: RewriteContext, query: Any, key: Any, value: Any, mask: Any)
         and (mask is None or (isinstance(mask, tf.Tensor) and mask.dtype == tf.bool))
         and context.can_compile(query, key, value, mask)
         and query.shape[::2] == key.shape[::2] == value.shape[::2]  # rows and heads
-        and (mask is None or _broadcasts_to(mask.shape, _shape_of_scores(query, key)))
+        and (mask is None or broadcasts_to(mask.shape, _shape_of_scores(query, key)))
         and is_large(_shape_of_scores(query, key).num_elements(), 4)
     )
 
@@ -111,45 +129,48 @@ def _shape_of_scores(query: tf.Tensor, key: tf.Tensor) -> tf.TensorShape:
     return tf.TensorShape([*query.shape[::2], query.shape[1], key.shape[1]])
 
 
-def _broadcasts_to(shape: tf.TensorShape, scores: tf.TensorShape) -> bool:
+def broadcasts_to(shape: tf.TensorShape, scores: tf.TensorShape) -> bool:
     """Tell whether a mask broadcasts to the scores' shape, and no further."""
     return len(shape) <= 4 and all(size in (1, full) for size, full in zip(shape[::-1], scores[::-1], strict=False))
 
 
-def _attend(context: RewriteContext, name: str, settings: _Settings, inputs: Tensors) -> tf.Tensor:
+def attend(context: RewriteContext, name: str, settings: Settings, inputs: Tensors) -> Tensors:
+    """Return the mixed values, and any totals, for a query, a key, a value, a mask and what dropout keeps."""
     settings = settings._replace(is_compiled_whole=not onednn_is_on())
     whole = xla_clusters.call if settings.is_compiled_whole else _call
 
     def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
-        output, probabilities = whole(_forward, settings, tensors)
-        return [output], [probabilities]
+        results = _Results(*whole(_forward, settings, tensors))
+        return [results.output, results.totals][: 1 + settings.gives_totals], results
 
-    def backward(tensors: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
-        return [*whole(_backward, settings, [*saved, *upstream, *tensors]), None, None]
+    def backward(tensors: Tensors, results: Tensors, upstream: Tensors) -> Tensors:
+        of_totals = upstream[1] if settings.gives_totals else None
+        return [*whole(_backward, settings, [*tensors[:4], upstream[0], of_totals, *results]), None, None]
 
-    return context.with_gradient(name, forward, backward, inputs)[0]
+    return context.with_gradient(name, forward, backward, inputs)
 
 
 def _call(function: Callable[..., Any], settings: Any, tensors: Tensors) -> Any:
     return function(settings, *tensors)
 
 
-def _between_products(function: Callable[..., Any], settings: _Settings, tensors: Tensors) -> Any:
+def _between_products(function: Callable[..., Any], settings: Settings, tensors: Tensors) -> Any:
     return (_call if settings.is_compiled_whole else xla_clusters.call)(function, settings, tensors)
 
 
-def _forward(settings: _Settings, query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Tensors:
+def _forward(settings: Settings, query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Tensors:
     scores = tf.matmul(_swapped(query), _swapped(key), transpose_b=True)
-    probabilities, dropped = _between_products(_probabilities, settings, [scores, mask, kept])
-    return _swapped((probabilities if kept is None else dropped) @ _swapped(value)), probabilities
+    probabilities, dropped, totals = _between_products(_probabilities, settings, [scores, mask, kept])
+    return _swapped((probabilities if dropped is None else dropped) @ _swapped(value)), probabilities, dropped, totals
 
 
-def _backward(settings: _Settings, probabilities: Any, upstream: Any, *inputs: Any) -> Tensors:
-    query, key, value, mask, kept = inputs
+def _backward(settings: Settings, *tensors: Any) -> Tensors:
+    query, key, value, mask, upstream, of_totals, *saved = tensors
+    results = _Results(*saved)
     of_dropped = tf.matmul(_swapped(upstream), _swapped(value), transpose_b=True)
-    of_scores, dropped = _between_products(_gradient, settings, [probabilities, of_dropped, mask, kept])
+    of_scores = _between_products(_gradient, settings, [mask, of_dropped, upstream, of_totals, *results])
     for_keys = _summed_over_queries if settings.is_compiled_whole else _summed_over_queries_on_the_graph
-    of_value = for_keys(probabilities if kept is None else dropped, upstream)
+    of_value = for_keys(results.probabilities if results.dropped is None else results.dropped, upstream)
     return _swapped(of_scores @ _swapped(key)), for_keys(of_scores, query), of_value
 
 
@@ -167,25 +188,29 @@ def _summed_over_queries(scores: tf.Tensor, of_queries: tf.Tensor) -> tf.Tensor:
     return tf.transpose(tf.transpose(of_queries, [0, 2, 3, 1]) @ scores, [0, 3, 1, 2])
 
 
-def _masked(settings: _Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    return settings.masking(scores * settings.scale, mask, settings.is_causal)
+def _masked(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    return layers.attention_masking()(scores * settings.scale, mask, settings.is_causal)
 
 
-def _probabilities(settings: _Settings, scores: tf.Tensor, mask: tf.Tensor | None, kept: tf.Tensor | None) -> Tensors:
+def _probabilities(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None, kept: tf.Tensor | None) -> Tensors:
     probabilities = tf.nn.softmax(_masked(settings, scores, mask))
     if settings.zeroes_the_masked and mask is not None:
         probabilities = tf.where(_masked(settings, tf.zeros_like(scores), mask) < 0, 0.0, probabilities)
-    return probabilities, None if kept is None else dropout.dropped(settings.rate, probabilities, kept)
+    dropped = None if kept is None else dropout.dropped(settings.rate, probabilities, kept)
+    totals = tf.reduce_sum(probabilities if kept is None else dropped, -1, keepdims=True)
+    return probabilities, dropped, totals if settings.gives_totals else None
 
 
-def _gradient(settings: _Settings, probabilities: tf.Tensor, upstream: tf.Tensor, mask: Any, kept: Any) -> Tensors:
-    """Return the gradient of the scores, and the probabilities after dropout."""
-    drop = functools.partial(dropout.dropped, settings.rate, kept=kept)
-    upstream = upstream if kept is None else drop(upstream)
-    before_softmax = probabilities * (upstream - tf.reduce_sum(upstream * probabilities, -1, keepdims=True))
+def _gradient(settings: Settings, mask: Any, of_dropped: Any, upstream: Any, of_totals: Any, *saved: Any) -> tf.Tensor:
+    """Return the gradient of the scores."""
+    output, probabilities, dropped, totals = saved
+    # The softmax's gradient needs a sum over the keys. This one over a head's width is equal, and shorter.
+    shift = _swapped(tf.reduce_sum(upstream * output, -1, keepdims=True))
+    if of_totals is not None:
+        of_dropped, shift = of_dropped + of_totals, shift + of_totals * totals
+    before_softmax = (probabilities if dropped is None else dropped) * of_dropped - probabilities * shift
     # The gradient of scaling and masking is the same at any scores, so those needn't be kept.
-    of_scores = vjp((_masked, settings), before_softmax, tf.zeros_like(probabilities), mask)[0]
-    return of_scores, None if kept is None else drop(probabilities)
+    return vjp((_masked, settings), before_softmax, tf.zeros_like(probabilities), mask)[0]
 
 
 REWRITE = Rewrite(_NAME, lambda: layers.in_the_back_end("dot_product_attention"), _apply)

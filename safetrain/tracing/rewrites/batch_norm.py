@@ -52,9 +52,10 @@ def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any, training: A
         layer.moving_variance.assign(variance * layer.momentum + unbiased * ((1.0 - layer.momentum) * (1 - 1 / rows)))
     else:
         statistics = Statistics(scale, offset, mean, variance, layer.epsilon)
-        may_learn = layer.trainable and graphs.is_taping()  # its gradient would need the convolution's own output
-        if may_learn or (outputs := folded(context, images, statistics)) is None:
+        if layer.trainable and graphs.is_taping():  # its gradient would need the convolution's own output
             outputs = statistics.normalise(images)
+        elif (outputs := folded(context, images, statistics)) is None:
+            return NotImplemented  # by itself, the fused kernel is slower than Keras's product and sum
     return outputs if images is inputs else tf.reshape(outputs, inputs.shape)
 
 

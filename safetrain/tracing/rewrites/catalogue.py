@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from safetrain._private import scopes
 from safetrain.tracing.rewrites import (
+    absorption,
     adam,
     attention,
     batch_norm,
@@ -21,8 +22,10 @@ from safetrain.tracing.rewrites import (
     dropout,
     einsum_dense,
     gelu,
+    grouped,
     layer_norm,
     recurrent,
+    transpose,
 )
 from safetrain.tracing.rewrites.context import Rewrite, RewriteContext
 from safetrain.tracing.rewrites.sites import Site
@@ -31,13 +34,16 @@ REWRITES = (
     batch_norm.REWRITE,
     convolution.REWRITE,
     depthwise.REWRITE,
+    grouped.REWRITE,
     recurrent.REWRITE,
     layer_norm.REWRITE,
     einsum_dense.REWRITE,
     attention.REWRITE,
     attention.WITH_DROPOUT,
+    absorption.REWRITE,
     gelu.REWRITE,
     dropout.REWRITE,
+    transpose.REWRITE,
     cross_entropy.REWRITE,
     adam.REWRITE,
 )

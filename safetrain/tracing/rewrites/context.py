@@ -22,7 +22,7 @@ class Rewrite:
     """A replacement for a function of Keras's, or of TensorFlow's."""
 
     name: str
-    """The name that plans show and checkpoints pin. A version that rounds differently needs a new one."""
+    """The name that plans show and checkpoints pin."""
     places: Callable[[], Iterable[PatchTarget]]
     apply: Callable[..., Any]
     """Takes the context, Keras's function and its arguments. Returns the result, or NotImplemented to decline."""
@@ -142,7 +142,13 @@ def is_plain(*tensors: Any) -> bool:
 
 def is_stock(part: Any, kinds: Sequence[type], *methods: str) -> bool:
     """Tell whether a layer or an optimizer is one of Keras's own classes, with these methods as Keras wrote them."""
-    return type(part) in kinds and all(keras_methods.is_stock(part, name) for name in methods if hasattr(part, name))
+    present = (name for name in methods if hasattr(part, name) and not _is_our_stand_in(getattr(part, name)))
+    return type(part) in kinds and all(keras_methods.is_stock(part, name) for name in present)
+
+
+def _is_our_stand_in(method: Any) -> bool:
+    """Tell whether a method is a rewrite's, which only ever takes the place of the library's own."""
+    return getattr(method, "__globals__", {}).get("__package__") == __package__
 
 
 def is_large(count: int, times: float = 1) -> bool:

@@ -45,7 +45,7 @@ def draw_mask(shape: tf.TensorShape, rate: float, seed: tf.Tensor) -> tf.Tensor:
     """Return a byte for each element, which is 1 where TensorFlow's own dropout would keep it."""
     count = shape.num_elements()
     key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
-    least = tf.constant(math.ceil(float(np.float32(rate)) * _ONE))
+    least = tf.constant(math.ceil(float(np.float32(rate)) * _ONE), tf.int64)
     packed = xla_clusters.call(_kept, math.ceil(count / 4), [key, counter, least])
     return tf.reshape(tf.reshape(tf.bitcast(packed, tf.uint8), [-1])[:count], shape)
 
@@ -61,8 +61,8 @@ def _is_the_shape_of(shape: tf.Tensor, x: tf.Tensor) -> bool:
 def _kept(groups: int, key: tf.Tensor, counter: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
     """Return the keep mask, with four elements packed in each int32. XLA would compute four outputs one by one."""
     words = philox.words(tf.range(groups), key, counter)
-    flags = [tf.cast((tf.cast(word, tf.int32) & (_ONE - 1)) >= least, tf.int32) for word in words]
-    return sum(flag * 256**place for place, flag in enumerate(flags))
+    flags = [(tf.cast(word, tf.int64) & (_ONE - 1)) >= least for word in words]
+    return tf.cast(sum(tf.cast(flag, tf.int64) * 256**place for place, flag in enumerate(flags)), tf.int32)
 
 
 REWRITE = Rewrite(_NAME, lambda: [(tf.nn.experimental, "stateless_dropout")], _apply)

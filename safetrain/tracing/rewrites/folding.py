@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from safetrain._private import graphs
-from safetrain.tracing.rewrites.context import RewriteContext
+from safetrain.tracing.rewrites.context import RewriteContext, elements
 from safetrain.tracing.rewrites.depthwise import same_margins
 
 _DENSE, _DEPTHWISE = "Conv2D", "DepthwiseConv2dNative"
@@ -31,11 +31,6 @@ class Statistics(NamedTuple):
         slope = self.scale * tf.math.rsqrt(self.variance + self.epsilon)
         return slope, self.offset - self.mean * slope
 
-    def after_a_bias(self, bias: tf.Tensor) -> "Statistics":
-        """Return the normalisation that also adds a bias beforehand. The fused kernel has no gradient for its mean."""
-        slope, _ = self.as_a_line()
-        return self._replace(offset=self.offset + (bias - self.mean) * slope, mean=tf.zeros_like(bias))
-
 
 def folded(context: RewriteContext, images: tf.Tensor, statistics: Statistics) -> tf.Tensor | None:
     """Return the normalised output of a convolution, computed from that one's input; or None if nothing is gained."""
@@ -44,17 +39,21 @@ def folded(context: RewriteContext, images: tf.Tensor, statistics: Statistics) -
     if convolution is None or set(convolution.get_attr("dilations")) != {1}:
         return None
     padding = _padding_before(convolution)
-    if convolution.type == _DENSE and not (biasing or padding):  # TensorFlow fuses these two by itself
+    filters = convolution.inputs[1]
+    # Otherwise scaling the filters would cost more than scaling the output does.
+    scales_the_filters = elements(filters) < elements(images)
+    if not (scales_the_filters or biasing or padding):
         return None
     context.absorbed += filter(None, (padding, convolution, biasing))
     with graphs.untaped():
-        inner = statistics.after_a_bias(biasing.inputs[1]) if biasing else statistics
-        if convolution.type == _DENSE:
-            outputs = inner.normalise(_convolve(convolution, padding, convolution.inputs[1]))
+        slope, intercept = statistics.as_a_line()
+        intercept = intercept + biasing.inputs[1] * slope if biasing else intercept
+        if scales_the_filters:
+            by_channel = slope if convolution.type == _DENSE else tf.reshape(slope, filters.shape[2:])
+            scaled = _convolve(convolution, padding, filters * by_channel)
         else:
-            slope, intercept = inner.as_a_line()
-            filters = convolution.inputs[1] * tf.reshape(slope, convolution.inputs[1].shape[2:])
-            outputs = tf.nn.bias_add(_convolve(convolution, padding, filters), intercept)
+            scaled = _convolve(convolution, padding, filters) * slope
+        outputs = tf.nn.bias_add(scaled, intercept)
     # A tape may be asked about any tensor, so it sees the ops apart. TensorFlow prunes those that nothing needs.
     if graphs.is_taping():
         slope, intercept = statistics.as_a_line()

@@ -1,4 +1,4 @@
-"""LayerNormalization as one XLA cluster, which keeps only its input for the gradient."""
+"""LayerNormalization as one XLA cluster, which keeps only its input and statistics for the gradient."""
 
 import functools
 from typing import Any
@@ -25,32 +25,36 @@ def _apply(context: RewriteContext, _: Any, layer: Any, inputs: Any) -> Any:
     ):
         return NotImplemented
     weights = [None if each is None else tf.convert_to_tensor(each) for each in (layer.gamma, layer.beta)]
-    forward, backward = functools.partial(_forward, layer.epsilon), functools.partial(_backward, layer.epsilon)
-    return context.with_gradient(_NAME, forward, backward, [inputs, *weights])[0]
+    return context.with_gradient(_NAME, functools.partial(_forward, layer.epsilon), _backward, [inputs, *weights])[0]
 
 
 def _forward(epsilon: float, *inputs: Any) -> tuple[Tensors, Tensors]:
-    return [xla_clusters.call(_normalise, epsilon, inputs)], []
+    outputs, *statistics = xla_clusters.call(_normalise, epsilon, inputs)
+    return [outputs], statistics
 
 
-def _backward(epsilon: float, inputs: Tensors, _: Tensors, upstream: Tensors) -> Tensors:
-    of_x, of_gamma = xla_clusters.call(_gradients, epsilon, [*upstream, *inputs[:2]])
-    # XLA's sums over the rows take longer than all the rest.
-    rows = (tf.reshape(each, [-1, each.shape[-1]]) for each in (of_gamma, *upstream))
-    return [of_x, *(tf.raw_ops.BiasAddGrad(out_backprop=each) for each in rows)]
+def _backward(inputs: Tensors, statistics: Tensors, upstream: Tensors) -> Tensors:
+    return xla_clusters.call(_gradients, None, [*upstream, *inputs[:2], *statistics])
 
 
-def _gradients(epsilon: float, upstream: tf.Tensor, x: tf.Tensor, gamma: tf.Tensor | None) -> Tensors:
-    """Return the gradient for `x`, and each row's for `gamma`."""
-    mean = functools.partial(tf.reduce_mean, axis=-1, keepdims=True)
-    centred = x - mean(x)
-    inverse = tf.math.rsqrt(mean(tf.square(centred)) + epsilon)
-    normed, scaled = centred * inverse, upstream if gamma is None else upstream * gamma
-    return inverse * (scaled - mean(scaled) - normed * mean(scaled * normed)), upstream * normed
+def _normalise(epsilon: float, x: tf.Tensor, gamma: tf.Tensor | None, beta: tf.Tensor | None) -> Tensors:
+    """Return the output, and each row's mean and inverse deviation."""
+    rows = tf.reshape(x, [-1, x.shape[-1]])
+    mean = tf.reduce_mean(rows, -1, keepdims=True)
+    inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(rows - mean), -1, keepdims=True) + epsilon)
+    outputs = (rows - mean) * inverse * (1.0 if gamma is None else gamma) + (0.0 if beta is None else beta)
+    return tf.reshape(outputs, x.shape), mean, inverse
 
 
-def _normalise(epsilon: float, x: tf.Tensor, gamma: tf.Tensor | None, beta: tf.Tensor | None) -> tf.Tensor:
-    return keras.ops.layer_normalization(x, gamma, beta, -1, epsilon)
+def _gradients(_: None, upstream: Any, x: tf.Tensor, gamma: Any, mean: tf.Tensor, inverse: tf.Tensor) -> Tensors:
+    """Return the gradients for `x`, `gamma` and `beta`."""
+    width = x.shape[-1]
+    gamma = tf.ones([width]) if gamma is None else gamma
+    upstream, normed = tf.reshape(upstream, [-1, width]), (tf.reshape(x, [-1, width]) - mean) * inverse
+    of_gamma = upstream * normed
+    averaging = gamma[:, None] / width  # as a product, since XLA would write out what a sum reads
+    of_x = inverse * (upstream * gamma - upstream @ averaging - normed * (of_gamma @ averaging))
+    return tf.reshape(of_x, x.shape), tf.reduce_sum(of_gamma, 0), tf.reduce_sum(upstream, 0)
 
 
 REWRITE = Rewrite(_NAME, lambda: [(keras.layers.LayerNormalization, "call")], _apply, suits_xla=True)

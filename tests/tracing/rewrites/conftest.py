@@ -1,6 +1,6 @@
 import pytest
 
-from safetrain.tracing.rewrites import context, convolution, xla_clusters
+from safetrain.tracing.rewrites import context, convolution, transpose, xla_clusters
 from tests.fixtures import *  # noqa: F403
 
 
@@ -8,4 +8,5 @@ from tests.fixtures import *  # noqa: F403
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(context, "_LARGE", 0)
     monkeypatch.setattr(xla_clusters, "_clusters", {})
-    monkeypatch.setattr(convolution, "onednn_is_on", lambda: True)  # so that plans are the same on any CPU
+    for module in (convolution, transpose):
+        monkeypatch.setattr(module, "onednn_is_on", lambda: True)  # so that plans are the same on any CPU

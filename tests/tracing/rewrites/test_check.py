@@ -18,7 +18,7 @@ from safetrain.data.layout import Layout
 from safetrain.steps import runner
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
-from safetrain.tracing.rewrites import batch_norm, check, convolution, cross_entropy, folding
+from safetrain.tracing.rewrites import batch_norm, check, convolution, cross_entropy, folding, transpose
 from safetrain.tracing.rewrites.catalogue import NAMES, Choice
 from safetrain.tracing.rewrites.check import failed_rewrites
 from safetrain.tracing.trace import Trace
@@ -31,9 +31,9 @@ ROWS = tf.constant(normal(np.random.default_rng(0), 8, 4))
 
 
 class SelfAttention(layers.Layer):
-    def __init__(self):
+    def __init__(self, head=2):
         super().__init__()
-        self.attention = layers.MultiHeadAttention(2, 3, dropout=0.3)
+        self.attention = layers.MultiHeadAttention(2, head, dropout=0.3)
 
     def call(self, x, training=None):
         return self.attention(x, x, training=training)
@@ -45,6 +45,9 @@ def frozen(convolution):
 
 SOUND = {
     "attention with dropout": (SelfAttention, (4, 5, 6)),
+    "absorbed attention": (lambda: SelfAttention(8), (4, 5, 6)),
+    "grouped convolutions": (lambda: layers.Conv2D(4, 3, groups=4, use_bias=False), (2, 5, 5, 4)),
+    "transposes": (lambda: layers.Permute((2, 1)), (4, 5, 6)),
     "convolutions": (lambda: layers.Conv2D(8, 3), (8, 5, 5, 8)),
     "depthwise convolutions": (lambda: layers.DepthwiseConv2D(5), (2, 6, 6, 32)),
     "recurrent layers": (lambda: layers.LSTM(3, dropout=0.2, recurrent_dropout=0.2), (4, 5, 6)),
@@ -111,7 +114,8 @@ def test_a_wrong_update_is_found_beside_moments_of_any_size(scale, factor, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_each_sound_rewrite_passes_and_its_weights_gradients_are_compared(name, monkeypatch):
-    monkeypatch.setattr(convolution, "onednn_is_on", lambda: False)
+    for module in (convolution, transpose):
+        monkeypatch.setattr(module, "onednn_is_on", lambda: False)
     make, shape = SOUND[name]
     (layer := make())(x := tf.constant(normal(np.random.default_rng(0), *shape)))
     trace = traced(with_gradients(lambda x: layer(x, training=True), layer.trainable_weights), x, compiles=True)

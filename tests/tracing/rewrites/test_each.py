@@ -2,7 +2,7 @@
 
 They rest on layers.in_the_back_end, layers.attention_masking, layers.logits_behind, layers.adam_moments,
 layers.convolution_gradients, layers.depthwise_filter_gradient, layers.attention_of_a_layer, layers.inside_attention,
-layers.next_seed, graphs.untaped and graphs.tape_as.
+layers.call_of_attention, layers.next_seed, graphs.untaped and graphs.tape_as.
 """
 
 import functools
@@ -15,7 +15,7 @@ from keras import layers
 
 from safetrain import SafeTrainer
 from safetrain.tracing.copying import running_ops
-from safetrain.tracing.rewrites import attention, convolution, recurrent
+from safetrain.tracing.rewrites import absorption, attention, convolution, recurrent, transpose
 from tests.tracing.rewrites.oracle import compare, normal, pick, scramble, with_gradients
 from tests.trainer.test_parity import keras_mended
 
@@ -35,7 +35,8 @@ def test_batch_normalization(seed):
     layer.build(x.shape)
     training = pick(rng, True, True, False)
     body = with_gradients(lambda x: layer(x, training=training), scramble(rng, layer).trainable_weights)
-    assert compare(body, [x], layer.variables, calls=2).rewrites == {"BatchNormalization"}
+    expected = {"BatchNormalization"} if layer.trainable else set()  # a frozen one gains only by folding
+    assert compare(body, [x], layer.variables, calls=2).rewrites == expected
 
 
 def frozen_block(rng, seed):
@@ -122,6 +123,33 @@ def test_convolutions_are_left_to_onednn():
     assert not compare(with_gradients(layer, layer.weights), [x]).rewrites
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_group_for_each_channel_is_a_depthwise_convolution(seed):
+    rng = np.random.default_rng(seed)
+    axes, channels = 1 + seed % 2, int(rng.integers(2, 40))
+    how = {"strides": int(rng.integers(1, 4)), "padding": pick(rng, "same", "valid", ("causal", "same")[axes - 1])}
+    layer = (layers.Conv1D, layers.Conv2D)[axes - 1](
+        channels, rng.integers(1, 6, axes).tolist(), groups=channels, **how
+    )
+    layer(x := normal(rng, 2, *rng.integers(5, 9, axes), channels))
+    assert "grouped convolutions" in compare(with_gradients(layer, scramble(rng, layer).weights), [x]).rewrites
+
+
+@pytest.mark.parametrize("how", [{"groups": 2}, {"filters": 8}, {"strides": (1, 2)}, {"dilation_rate": 2}])
+def test_other_groups_are_left_to_keras(how):
+    layer = layers.Conv2D(**{"filters": 4, "kernel_size": 2, "groups": 4, **how})
+    layer(x := normal(np.random.default_rng(0), 2, 5, 5, 4))
+    assert not compare(lambda x: [layer(x)], [x]).rewrites
+
+
+@pytest.mark.parametrize("axes", [(0, 2, 1), (1, 2, 0), (2, 0, 3, 1), (1, 0, 2), (0, -1, 1), None])
+def test_transposes(axes, monkeypatch):
+    monkeypatch.setattr(transpose, "onednn_is_on", lambda: False)
+    x = normal(np.random.default_rng(0), *range(2, 2 + len(axes or "xyz")))
+    trace = compare(with_gradients(lambda x: keras.ops.cumsum(keras.ops.transpose(x, axes), 0)), [x])
+    assert bool(trace.rewrites) == (axes in [(0, 2, 1), (1, 2, 0), (2, 0, 3, 1)])
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_depthwise_convolutions(seed):
     rng = np.random.default_rng(seed)
@@ -193,8 +221,13 @@ def test_layer_normalization(seed):
     assert compare(with_gradients(layer, scramble(rng, layer).weights), [x]).rewrites == {"LayerNormalization"}
 
 
+@pytest.fixture
+def nothing_absorbed(monkeypatch):
+    monkeypatch.setattr(absorption, "_MOST_OF_THE_WORK", 0)
+
+
 @pytest.mark.parametrize("seed", range(2))
-def test_einsum_dense_in_attention(seed):
+def test_einsum_dense_in_attention(seed, nothing_absorbed):
     rng = np.random.default_rng(seed)
     rows, asked, known, heads, width = map(int, rng.integers(2, 6, 5))
     layer = layers.MultiHeadAttention(heads, width)
@@ -222,7 +255,7 @@ def test_attention(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_attention_with_dropout(seed, monkeypatch):
+def test_attention_with_dropout(seed, monkeypatch, nothing_absorbed):
     monkeypatch.setattr(attention, "onednn_is_on", lambda: seed % 3 == 0)
     rng = np.random.default_rng(seed)
     rows, asked, known, heads, width = map(int, rng.integers(2, 6, 5))
@@ -237,6 +270,59 @@ def test_attention_with_dropout(seed, monkeypatch):
     weights = [each for each in scramble(rng, layer).weights if "key/bias" not in each.path]
     trace = compare(with_gradients(call, weights), inputs, layer.variables, calls=2)
     assert ("attention with dropout" in trace.rewrites) == (seed != 7)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_absorbed_attention(seed, monkeypatch):
+    monkeypatch.setattr(attention, "onednn_is_on", lambda: seed % 3 == 0)
+    rng = np.random.default_rng(seed)
+    rows, asked, known, heads = map(int, rng.integers(2, 6, 4))
+    how = {"dropout": (0.0, 0.3)[seed % 2], "use_bias": seed != 4, "output_shape": pick(rng, None, 5), "seed": seed}
+    layer = layers.MultiHeadAttention(heads, 9, pick(rng, None, 7), **how)
+    inputs = [normal(rng, rows, length, width) for length, width in ((asked, 3), (known, 4), (known, 2))]
+    shape = [(rows, asked, known), (rows, 1, known), (asked, known), (rows, heads, asked, known), None][seed % 5]
+    mask = shape and tf.constant(rng.random(shape) < 0.4)  # some positions see nothing at all
+    is_causal = pick(rng, True, False)
+
+    def call(query, value, key):
+        return layer(query, value, key, attention_mask=mask, use_causal_mask=is_causal, training=seed != 5)
+
+    call(*map(tf.constant, inputs))
+    weights = [each for each in scramble(rng, layer).weights if "key/bias" not in each.path]
+    assert compare(with_gradients(call, weights), inputs, layer.variables, calls=2).rewrites == {"absorbed attention"}
+
+
+def test_absorbed_attention_passes_on_padding_masks_and_gives_the_keys_bias_a_gradient():
+    tokens = keras.Input((5,), dtype="int32")
+    x = layers.Embedding(9, 3, mask_zero=True)(tokens)
+    layer = layers.MultiHeadAttention(2, 6, dropout=0.2)
+    model = keras.Model(tokens, layers.GlobalAveragePooling1D()(layer(x, x)))
+    weights = scramble(rng := np.random.default_rng(0), model).weights
+    body = with_gradients(lambda tokens: model(tokens, training=True), weights)
+    trace = compare(body, [rng.integers(3, size=(4, 5), dtype="int32") | [1, 0, 0, 0, 0]], model.variables)
+    assert trace.rewrites == {"absorbed attention"}
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"key_dim": 2},
+        {"activity_regularizer": "l2"},
+        pytest.param({"use_gate": True}, marks=keras_mended((3, 15), "has no gate")),
+        {"lora": 2},
+        {"call": {"return_attention_scores": True}},
+    ],
+    ids=str,
+)
+def test_attention_is_not_absorbed_where_that_is_dearer_or_its_projections_matter(how):
+    made = {name: each for name, each in how.items() if name not in ("lora", "call")}
+    layer = layers.MultiHeadAttention(**{"num_heads": 2, "key_dim": 8, **made})
+    layer(x := normal(rng := np.random.default_rng(0), 4, 5, 6), x)
+    if "lora" in how:
+        layer.value_dense.enable_lora(how["lora"])
+    scramble(rng, layer)
+    trace = compare(lambda x: [*tf.nest.flatten(layer(x, x, **how.get("call", {}))), *layer.losses], [x])
+    assert "absorbed attention" not in trace.rewrites
 
 
 @pytest.mark.parametrize(
@@ -276,6 +362,17 @@ def test_einsum_dense(equation, shape, bias_axes, is_a_product):
 def test_gelu(approximate):
     x = 4 * normal(np.random.default_rng(0), 50, 7)
     assert compare(with_gradients(lambda x: keras.activations.gelu(x, approximate)), [x]).rewrites == {"GELU"}
+
+
+@pytest.mark.parametrize("x", [0.0, 1e-39, -1e-30, 1e-19, -7.0, 7.0, -1e6, 1e6, -1e30])
+def test_gelu_near_zero_and_far_from_it(x):
+    def body(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = keras.activations.gelu(x)
+        return y, tape.gradient(y, x)
+
+    assert compare(body, [np.full(16, x, "float32")]).rewrites == {"GELU"}
 
 
 @pytest.mark.parametrize("seed", range(4))

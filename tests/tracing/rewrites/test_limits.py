@@ -156,9 +156,9 @@ def test_the_patches_reach_no_other_thread_and_end_with_the_trace():
     def body(x):
         (thread := threading.Thread(target=trace_elsewhere)).start()
         thread.join()
-        return layer(x)
+        return layer(x, training=True)
 
-    assert compare(body, [X]).rewrites
+    assert compare(body, [X], layer.variables).rewrites
     assert "Rsqrt" in elsewhere and "FusedBatchNormV3" not in elsewhere
     assert now() == before and all(rewrite.places() for rewrite in REWRITES)
 

@@ -9,7 +9,7 @@ from safetrain.data import nests
 from safetrain.data.layout import Layout, LeafSpec
 from safetrain.tracing.devices import Device
 from safetrain.tracing.options import Jit
-from safetrain.tracing.rewrites import convolution, xla_clusters
+from safetrain.tracing.rewrites import convolution, transpose, xla_clusters
 from safetrain.tracing.rewrites.catalogue import NAMES, Choice
 from safetrain.tracing.trace import Trace
 from tests.tracing.rewrites.oracle import with_gradients
@@ -19,7 +19,8 @@ from tests.tracing.rewrites.oracle import with_gradients
 def everything_is_large(monkeypatch):
     """Replace the folder's fixture with one that leaves the thresholds alone."""
     monkeypatch.setattr(xla_clusters, "_clusters", {})
-    monkeypatch.setattr(convolution, "onednn_is_on", lambda: False)
+    for module in (convolution, transpose):
+        monkeypatch.setattr(module, "onednn_is_on", lambda: False)
 
 
 def training(layer, *shape):
@@ -46,11 +47,17 @@ def attention(keys):
     return [ops.dot_product_attention(keys[:, :1], keys, keys)]
 
 
-def attention_with_dropout(size):
+def attention_with_dropout(size, head=1, width=2):
     """Four queries, so that the projections and the dropout stay below their own thresholds."""
-    layer = layers.MultiHeadAttention(2, 1, dropout=0.5)
-    layer.build((1, 4, 1), shape := (1, size // 8, 1))
+    layer = layers.MultiHeadAttention(4, head, dropout=0.5)
+    layer.build((1, 4, width), shape := (1, size // 16, width))
     return lambda keys: [layer(keys[:, :4], keys, training=False)], shape
+
+
+def grouped(size):
+    layer = layers.Conv1D(2, 1, groups=2)
+    layer.build(shape := (1, size // 2, 2))
+    return lambda x: [layer(x)], shape
 
 
 # Each rewrite's threshold, and a function from a size in the threshold's unit to a step's body and its input's shape.
@@ -58,6 +65,9 @@ THRESHOLDS = {
     "BatchNormalization": (262_144, lambda size: training(layers.BatchNormalization(), size // 2, 2)),
     "convolutions": (8_388_608, lambda size: training(layers.Conv2D(1, 1), 1, size, 1, 1)),
     "depthwise convolutions": (32, lambda size: training(layers.DepthwiseConv2D(5), 1, 5, 5, size)),
+    "grouped convolutions": (16_384, grouped),
+    "absorbed attention": (524_288, lambda size: attention_with_dropout(size, 2, 1)),
+    "transposes": (262_144, lambda size: training(layers.Permute((2, 1)), 1, size, 1)),
     "recurrent layers": (131_072, lambda size: training(layers.SimpleRNN(1), 1, size, 1)),
     "LayerNormalization": (131_072, lambda size: training(layers.LayerNormalization(), size, 1)),
     "EinsumDense": (131_072, lambda size: training(layers.EinsumDense("ab,bc->ac", 1), size, 1)),
