@@ -70,7 +70,7 @@ class Checkpointer:
         """Return the scope of all the fit's hooks."""
         edition = editions.of(self._run.model)
         if self.identity and self.identity.may_write_files and self._run.workers.is_chief:
-            return writes.listening(self._files, edition)
+            return writes.listening(self._files, self.identity.reads, edition)
         return writes.saving_models_whole(edition)
 
     @contextlib.contextmanager
@@ -103,6 +103,8 @@ class Checkpointer:
             lost = self._files.restore(found.state.get("files", []), self.identity.names(self._held), store.shared)
             self.warn(f"{path}, which it wrote, is gone or has changed, and can't be put back" for path in lost[:1])
             callback_state.leave_out_headers(self._held.csv_loggers)
+            if self.identity.reads:
+                self.identity.reads.take_up(found.state.get("reads", []))
 
     def steps_to_next_save(self, at: Position) -> int | None:
         return self._schedule.steps_left(at.steps) if self._schedule else None
@@ -223,6 +225,7 @@ class Checkpointer:
             **self.data_order,
             **outside,
             "files": files,
+            "reads": self.identity.reads.collect(files) if self.identity and self.identity.reads else [],
             "seed": self._seed,
             "position": at.to_stored(),
             "finished": at.is_finished(run.epochs),

@@ -36,6 +36,7 @@ class Saved:
     at: Position
     finished: bool
     files: list[dict[str, Any]]
+    reads: list[dict[str, Any]]
     changed: frozenset[Any]
     """The last keys of the Python values that the fit has changed."""
     is_altered: bool
@@ -51,6 +52,7 @@ class Saved:
             at._replace(logs={}),
             bool(state.get("finished")),
             state.get("files", []),
+            state.get("reads", []),
             frozenset(key for path in paths for key in path[-1:] if isinstance(key, str)),
             bool(state.get("alterations", {}).get("any")),
         )
@@ -115,6 +117,8 @@ def compare(saved: Saved, identity: Identity, marks: Collection[str], later_mark
     if saved.is_described:
         _compare_starts(match, now, marks, later_marks)
         _compare_the_rest(match, now)
+        if identity.reads and not match.differences:
+            match.differences = identity.reads.changes(saved.reads)
     else:
         match.differences = older_formats.compare(then["entries"], identity.in_older_formats, match.is_underway)
         match.has_other_data = any(

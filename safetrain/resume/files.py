@@ -44,20 +44,28 @@ class Names:
             place: text for place, text in self.held.items() if len(_stem(text)) >= _LEAST_TEXT and _stem(text) in path
         }
 
-    def present_path(self, file: Stored) -> str | None:
-        """Return where this run would write a file, or None if nothing shows that it would."""
-        path = rest = str(file["path"])
+    def spelled_in(self, path: str) -> list[str]:
+        return sorted(text for text in self.spelled if len(text) >= _LEAST_TEXT and text in path)
+
+    def moved(self, file: Stored) -> str | None:
+        """Return a file's path with the texts that are held now, or None if one has become another pattern."""
+        path = str(file["path"])
         for place, then in sorted(file["texts"].items(), key=lambda each: -len(each[1])):
             now = self.held.get(place, then)
             if then.removeprefix(_stem(then)) != now.removeprefix(_stem(now)):
                 return None
-            path, rest = _stem(now).join(path.rsplit(_stem(then), 1)), rest.replace(_stem(then), "")
-        # A hook has read the clock for it.
-        return (
-            None
-            if _A_TIME.search(rest) and not any(each in rest for each in filter(_A_TIME.search, self.spelled))
-            else path
+            path = _stem(now).join(path.rsplit(_stem(then), 1))
+        return path
+
+    def present_path(self, file: Stored) -> str | None:
+        """Return where this run would write a file, or None if nothing shows that it would."""
+        rest = str(file["path"])
+        for then in sorted(file["texts"].values(), key=len, reverse=True):
+            rest = rest.replace(_stem(then), "")
+        has_read_a_clock = _A_TIME.search(rest) and not any(
+            each in rest for each in filter(_A_TIME.search, self.spelled)
         )
+        return None if has_read_a_clock else self.moved(file)
 
     def mentions(self, path: str) -> bool:
         """Tell whether the program names a path, so that no checkpoint has it write where it never would."""

@@ -13,6 +13,7 @@ from safetrain._private.editions import kinds
 from safetrain.fingerprints.values import checksum
 from safetrain.resume import code, older_formats, start_weights
 from safetrain.resume.entries import Entries, spelled
+from safetrain.resume.reads import ReadFiles
 from safetrain.resume.settings import Settings
 from safetrain.resume.texts import Texts
 from safetrain.state.tracked import Tracked
@@ -59,6 +60,7 @@ class Identity:
             if self._owned.isdisjoint(map(id, map(raw, variables_of(each))))
         }
         seed = models.global_seed()
+        self.reads: ReadFiles | None = None
         self.description: Description = {
             "python": code.PYTHON,
             "epochs": epochs,

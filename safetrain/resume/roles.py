@@ -9,7 +9,8 @@ import functools
 import inspect
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Literal
+from types import CodeType
+from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -112,10 +113,21 @@ class _Described:
         )
 
 
-def describe(
-    callbacks: Sequence[Any], model: Any, readers: Sequence[Uses], tracked: Collection[int]
-) -> tuple[list[dict[str, Any]], set[str]]:
-    """Describe each callback for a checkpoint, and return all text that their code spells out too.
+class Callbacks(NamedTuple):
+    """A fit's callbacks, described."""
+
+    stored: list[dict[str, Any]]
+    """Each of them, for a checkpoint."""
+    spelled: set[str]
+    """All text that their code spells out."""
+    written: set[str]
+    """The texts that name what they write."""
+    steering: set[CodeType]
+    """The user's code in those that steer."""
+
+
+def describe(callbacks: Sequence[Any], model: Any, readers: Sequence[Uses], tracked: Collection[int]) -> Callbacks:
+    """Describe the callbacks.
 
     Args:
         readers: What the step's and the data's own code reads.
@@ -141,7 +153,8 @@ def describe(
         }
         for root, each, callback in zip(root_names(callbacks), described, callbacks, strict=True)
     ]
-    return stored, {text for each in described for text in each.uses.texts}
+    spelled = {text for each in described for text in each.uses.texts}
+    return Callbacks(stored, spelled, written, {function for each in steering for _, function in each.uses.functions})
 
 
 def root_names(callbacks: Sequence[Any]) -> list[str]:

@@ -25,6 +25,7 @@ Purpose = Literal["writes", "reads", "computes"]
 _WRITING = re.compile(r"save|write|dump|export|mkdir|makedirs|^to_(csv|json|pickle)|^log_|^copy(file|tree)|^unlink")
 _READING = re.compile(r"load|read|open|glob|exists|^(path|Path|listdir|isfile|restore)$")
 _OF_A_NAME = re.compile(r"path|dir$|directory|file|folder|stamp|uuid|(^|_)(run|job|exp|experiment)(_|$)", re.IGNORECASE)
+_FIELD = r"{.*?}|%\d*\.?\d*[dfs]"
 _MOST_ITEMS = 16
 
 
@@ -68,7 +69,7 @@ class Texts:
         """Describe the contents of the files that they name, but for those that the run itself writes."""
         entries: Entries = {}
         for each in self._texts:
-            if os.path.isfile(each.text) and not any(_is_under(each.text, path) for path in written):
+            if os.path.isfile(each.text) and not any(is_under(each.text, path) for path in written):
                 add(entries, FILE + each.place, thorough_files_digest([os.fsencode(each.text)]))
         return entries
 
@@ -94,9 +95,10 @@ def _is_a_name(text: _Text, purposes: Collection[Purpose]) -> bool:
     return bool(is_called_one) or ("writes" in purposes and "computes" not in purposes)
 
 
-def _is_under(path: str, written: str) -> bool:
-    """Tell whether a text that is written to, which may be a template or a folder, may lead to a path."""
-    return os.path.abspath(path).startswith(os.path.abspath(written.partition("{")[0])) or written in path
+def is_under(path: str, written: str) -> bool:
+    """Tell whether a text that is written to may lead to a path: as a pattern, a folder, a prefix or an ending."""
+    pattern = ".*".join(map(re.escape, re.split(_FIELD, os.path.normpath(written))))
+    return re.search(pattern, os.path.abspath(path)) is not None
 
 
 def _purposes(uses: Uses) -> dict[str, set[Purpose]]:

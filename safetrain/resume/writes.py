@@ -1,4 +1,4 @@
-"""Notices which files a fit's callbacks write. The functions that write are wrapped only while such a fit lasts."""
+"""Notices which files a fit's callbacks write, and read. The functions are wrapped only while such a fit lasts."""
 
 import builtins
 import contextlib
@@ -18,6 +18,7 @@ from safetrain import costs
 from safetrain._private import scopes
 from safetrain._private.editions import Edition, kinds
 from safetrain.introspection.libraries import is_followed
+from safetrain.resume.reads import ReadFiles
 from safetrain.state.whole_models import save_whole
 
 
@@ -38,14 +39,15 @@ _thread = threading.local()
 
 
 @contextlib.contextmanager
-def listening(listener: Listener, edition: Edition) -> Iterator[None]:
-    """Tell `listener` of what the hooks in this thread write, for the length of the block."""
-    before, _thread.listener = getattr(_thread, "listener", None), listener
+def listening(listener: Listener, reads: ReadFiles | None, edition: Edition) -> Iterator[None]:
+    """Tell `listener` of what the hooks in this thread write, and `reads` of what they read, during the block."""
+    before = getattr(_thread, "listener", None), getattr(_thread, "reads", None)
+    _thread.listener, _thread.reads = listener, reads
     try:
         with scopes.patched(listening, _wrap_files), saving_models_whole(edition):
             yield
     finally:
-        _thread.listener = before
+        _thread.listener, _thread.reads = before
 
 
 def saving_models_whole(edition: Edition) -> contextlib.AbstractContextManager[None]:
@@ -97,7 +99,9 @@ def _wrapped(function: Callable[..., Any], around: Callable[..., Any]) -> Callab
 
 def _open(function: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     handle = function(file, mode, *args, **kwargs)
-    if not set(mode).isdisjoint("wax+") and (listener := _listener_for(file)):
+    if set(mode).isdisjoint("wax+"):
+        _note_a_read(file)
+    elif listener := _listener_for(file):
         listener.opened(os.fsdecode(file), appends="a" in mode, handle=handle)
     return handle
 
@@ -112,8 +116,16 @@ def _open_hdf5(
     function: Callable[..., Any], /, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
 ) -> None:
     function(file, name, mode, *args, **kwargs)
-    if mode != "r" and (listener := _listener_for(name)):
+    if mode == "r":
+        _note_a_read(name)
+    elif listener := _listener_for(name):
         listener.opened(os.fsdecode(name), appends=False)
+
+
+def _note_a_read(path: Any) -> None:
+    if (reads := getattr(_thread, "reads", None)) and _listener_for(path):
+        with costs.part("saving"):  # in which its own reading goes unnoticed
+            reads.note(os.fsdecode(path), sys._getframe())
 
 
 def _save(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

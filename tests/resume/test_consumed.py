@@ -52,6 +52,15 @@ def fit(source, epochs=1):
     trainer.fit(script.x, y, epochs=epochs, steps_per_epoch=4, shuffle=False, callbacks=script.callbacks, verbose=0)
 
 
+FOLDERS = """
+for name, rate in dict(fast=0.2, also_fast=0.2, slow=0.1).items():
+    os.makedirs(name, exist_ok=True)
+    np.save(name + "/0.npy", [rate])
+"""
+FROM_A_FOLDER = (
+    "callbacks = [LearningRateScheduler(lambda e: float(np.load(os.path.join(rates_dir, '%d.npy' % 0))[0]))]"
+)
+
 MATTERS = {
     "a test turned round": ("callbacks = [LearningRateScheduler(lambda e: 0.1 if {} e else 0.2)]", "", "not"),
     "a keyword": (
@@ -99,6 +108,27 @@ MATTERS = {
         0.1,
         0.2,
     ),
+    "a file that a schedule reads, beside a path that begins with a field": (
+        "np.save('rates.npy', [{}])\ncallbacks = [LearningRateScheduler(lambda e: float(np.load('rates.npy')[0])),"
+        " ModelCheckpoint('{{epoch}}.weights.h5', save_weights_only=True)]",
+        0.1,
+        0.2,
+    ),
+    "a file that a schedule finds in a folder": (
+        FOLDERS + "np.save('fast/0.npy', [{}])\n"
+        "callbacks = [LearningRateScheduler(lambda e: float(np.load(next(pathlib.Path('fast').iterdir()))[0]))]",
+        0.1,
+        0.2,
+    ),
+    "a file that a schedule reads, of the kind that it writes": (
+        "np.save('rates.npy', [{}])\n"
+        "rate = lambda e: np.save(f'{{e}}.npy', e) or float(np.load('rates.npy')[0])\n"
+        "callbacks = [LearningRateScheduler(rate)]",
+        0.1,
+        0.2,
+    ),
+    "the folder that a schedule reads": (FOLDERS + "rates_dir = {!r}\n" + FROM_A_FOLDER, "./fast", "./slow"),
+    "the folder that a schedule spells out": (FOLDERS + FROM_A_FOLDER.replace("rates_dir", "{!r}"), "./fast", "./slow"),
     "a date that picks a PyDataset's later rows": (
         """
         Pages.__getitem__ = lambda self, at: (X[at::4] * (at < 3 or max(self.days) > "2021-01-01"), Y[at::4])
@@ -286,6 +316,33 @@ def test_an_edit_that_matters_is_refused_and_the_script_as_it_was_is_not(case, c
 
 
 HARMLESS = {
+    "a held folder with the same files": (
+        FOLDERS + "rates_dir = {!r}\n" + FROM_A_FOLDER,
+        ("./fast",),
+        ("./also_fast",),
+    ),
+    "a spelled folder with the same files": (
+        FOLDERS + FROM_A_FOLDER.replace("rates_dir", "{!r}"),
+        ("./fast",),
+        ("./also_fast",),
+    ),
+    "a file that only a logger reads, beside a schedule": (
+        "pathlib.Path('note').write_text({!r})\nshow = lambda *_: print(open('no' + str('te')).read())\n"
+        "callbacks = [LearningRateScheduler(lambda e: 0.1), LambdaCallback(on_epoch_end=show)]",
+        ("one",),
+        ("two",),
+    ),
+    "a tally that a schedule keeps in a file": (
+        """
+        def rate(epoch):
+            tally = pathlib.Path("tally" + str(0))
+            tally.write_text(str(epoch) + (tally.read_text() if epoch else ""))
+            return 0.1 / len(tally.read_text())
+        callbacks, unread = [LearningRateScheduler(rate)], {}
+        """,
+        (1,),
+        (2,),
+    ),
     "prints in a schedule": (
         """
         name, verbose = uuid.uuid4().hex, {}
