@@ -34,15 +34,17 @@ FORCED = {"`jit=False`": False, "`jit=True`": True}
 # A way that takes this many times as long as default `fit` has shown enough after one turn.
 HOPELESS = 2.5
 # On a CPU, XLA takes many minutes over these, and JAX is XLA too.
-CONVOLUTIONAL = ("resnet20", "mobilenet", "text_cnn", "frozen_backbone", "plain_conv")
+CONVOLUTIONAL = ("resnet20", "mobilenet", "text_cnn", "frozen_backbone", "frozen_convnext", "plain_conv")
 SUITED = {
     "resnet20": ("convolutions",),
     "mobilenet": ("depthwise convolutions", "Adam"),
     "frozen_backbone": ("BatchNormalization",),
     "gpt": ("EinsumDense", "attention", "GELU", "cross-entropy"),
     "bilstm": ("recurrent layers",),
-    "vit": ("attention with dropout",),
-    "mixer": ("LayerNormalization", "Dropout"),
+    "frozen_convnext": ("grouped convolutions",),
+    "vit": ("absorbed attention",),
+    "narrow_vit": ("attention with dropout",),
+    "mixer": ("LayerNormalization", "Dropout", "transposes"),
 }
 
 

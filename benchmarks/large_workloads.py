@@ -126,12 +126,12 @@ def patches(images, size, width):
     return layers.Dense(width)(layers.Reshape((-1, cut.shape[-1]))(cut))
 
 
-def vit(dropout=0.1):
+def vit(dropout=0.1, head=64):
     images = keras.Input((72, 72, 3))
     x = patches(images, 6, 64)
     for _ in range(6):
         normed = layers.LayerNormalization(epsilon=1e-6)(x)
-        x += layers.MultiHeadAttention(4, 64, dropout=dropout)(normed, normed)
+        x += layers.MultiHeadAttention(4, head, dropout=dropout)(normed, normed)
         branch = layers.LayerNormalization(epsilon=1e-6)(x)
         for width in (128, 64):
             branch = dropped(layers.Dense(width, "gelu")(branch), dropout)
@@ -173,5 +173,14 @@ VISION = {
     "mixer": LargeWorkload(mixer, (32, 32, 3), "float32", classes=100, batch_size=64, steps=5),
     "frozen_backbone": LargeWorkload(frozen_backbone, (128, 128, 3), "float32", classes=10, batch_size=32, steps=8),
     "plain_conv": LargeWorkload(plain_conv, (64, 64, 3), "float32", classes=10, batch_size=64, steps=10),
+}
+VISION |= {
+    "narrow_vit": dataclasses.replace(VISION["vit"], build=functools.partial(vit, head=16)),
+    "frozen_convnext": dataclasses.replace(
+        VISION["frozen_backbone"],
+        build=lambda: frozen_backbone(keras.applications.ConvNeXtTiny),
+        batch_size=16,
+        steps=2,
+    ),
 }
 WORKLOADS = LARGE | RECURRENT | VISION

@@ -14,6 +14,7 @@ from safetrain.memory import allocators, macos
 
 _WORTH_TRIMMING = 64 << 20
 _WORTH_ANOTHER_LOOK = 16 << 20
+_LARGEST_BLOCK_THAT_COUNTS = 31 << 20
 _FILE_MAPPING = rb"(?ms)^(?:\S+ ){5} */(?!dev/|memfd:).*?^Rss: +(\d+).*?^Anonymous: +(\d+)"
 
 
@@ -64,6 +65,15 @@ def trim() -> None:
     """Ask malloc to return its free memory to the system."""
     if hasattr(psutil, "heap_trim"):
         psutil.heap_trim()
+
+
+def keep_for_reuse(nbytes: float) -> None:
+    """Have glibc's malloc keep up to this much freed memory in all, and not fault it in again. `trim` still returns it.
+
+    No setting changes. Once a block has been freed, each thread's heap keeps twice that size; so this frees one.
+    """
+    size = min(int(nbytes) // (2 * (os.cpu_count() or 1)), _LARGEST_BLOCK_THAT_COUNTS)
+    bytes(size)  # its pages are never touched
 
 
 class Trimmer:

@@ -15,6 +15,7 @@ from safetrain._private import counters
 from safetrain.data.layout import Layout
 from safetrain.errors import MemoryLimitError
 from safetrain.memory import MemoryGuard, format_size
+from safetrain.memory.usage import keep_for_reuse
 from safetrain.messages import warn
 from safetrain.steps.base import Step
 from safetrain.tracing.footprint import Footprint, Need
@@ -31,6 +32,8 @@ _MOST_COPIED_TO_THE_HOST = 1 << 30
 _MARGIN = 1.4
 _SURE_OF_A_LIMIT, _SURE_OF_THE_MACHINE, _SURE_UNDER_XLA = 1.0, 0.7, 0.4
 _REMEMBERED_LAYOUTS = 512
+# A rough bound counts every tensor of a step, which is several times its peak.
+_WORTH_KEEPING, _ROUGHNESS = 256 << 20, 4
 
 
 @dataclass
@@ -135,6 +138,7 @@ class Sizer:
             if len(sized.splits) >= _REMEMBERED_LAYOUTS:
                 sized.splits.clear()
             self._note(sized, layout, self._choose(whole, layout))
+            self._spare_page_faults(sized.footprint, layout)
         if (split := sized.splits[layout]) is None:
             return whole
         self.latest = self.latest if self.latest and self.latest.batch_size > split.batch_size else split
@@ -143,6 +147,13 @@ class Sizer:
             assert not isinstance(splitter, str)
             sized.traces[split.rows] = splitter.trace(whole.layout, split.rows, self._ask_jit())
         return sized.traces[split.rows]
+
+    def _spare_page_faults(self, footprint: Footprint, layout: Layout) -> None:
+        """Where there is room to spare, keep a large step's memory for the next step, as oneDNN's pool would."""
+        if counters.onednn_is_on() or self._step.device.is_gpu or self._step.replicas:
+            return
+        if (bound := footprint.rough_bound(layout)) > _WORTH_KEEPING and 2 * bound < self.room(0):
+            keep_for_reuse(bound / _ROUGHNESS)
 
     def _note(self, sized: _Sized, layout: Layout, split: Split | None) -> None:
         sized.splits[layout] = split

@@ -50,6 +50,7 @@ class Program:
         self._moves_stacks = stacked and trace.device.is_gpu
         self._can_fail = can_fail = Guards.ERRORS in guards
         self.xla, self.has_run = xla, False
+        self._single_steps: dict[int, tf.Tensor] = {}
         self.most_steps = output_capacity(trace) if collect else STACK_BATCHES
         split = (
             PrologueSplit(trace.function, trace.verdict.prologue, layout.rows or 1)
@@ -106,8 +107,7 @@ class Program:
             chunk.tensors[:] = [on_the_gpu(each, self._capacity) for each in chunk.tensors]
         elif self._capacity and chunk.tensors and len(chunk.tensors[0]) < self._capacity:
             chunk.tensors[:] = [graphs.adopt(padded(np.asarray(each), self._capacity)) for each in chunk.tensors]
-        bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
-        arguments = [bounds, *components(chunk.tensors)]
+        arguments = [self._bounds(chunk), *components(chunk.tensors)]
         if self._shared:
             outputs = self._shared.pack(self._shared(arguments, self._captured))
         else:
@@ -117,6 +117,14 @@ class Program:
             return outputs
         retry = int(outputs[-1].numpy())
         return outputs[:-1] if retry < 0 else Undone(retry)
+
+    def _bounds(self, chunk: Chunk) -> tf.Tensor:
+        """Return a chunk's range as a tensor. Making one takes a tenth of a small step, so single steps' are kept."""
+        if chunk.steps > 1 or (bounds := self._single_steps.get(chunk.start)) is None:
+            bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
+            if chunk.steps == 1:
+                self._single_steps[chunk.start] = bounds
+        return bounds
 
 
 def sharing_key(trace: Trace, layout: Layout, stacked: bool, guards: Guards, collect: bool) -> Hashable:

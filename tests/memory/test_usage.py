@@ -11,6 +11,29 @@ import pytest
 from safetrain.memory import gpu_memory, live_heap, macos, memory_usage
 from tests.memory.processes import MIB, run_python
 
+REUSING = """
+import os, resource, sys
+from safetrain.memory.usage import keep_for_reuse, memory_usage, trim
+keep_for_reuse(int(sys.argv[1]) * os.cpu_count())
+before = memory_usage()
+for _ in range(5):
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [b"x" * 2**20 for _ in range(24)]
+    del blocks
+faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
+kept = memory_usage() - before
+trim()
+print(faults, kept, memory_usage() - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it leans on glibc's thresholds")
+@pytest.mark.parametrize("wish", [0, 32 * MIB])
+def test_memory_that_is_kept_for_reuse_is_not_faulted_in_again_and_can_still_be_trimmed(wish):
+    faults, kept, after_a_trim = map(int, run_python("-c", REUSING, str(wish)).stdout.split())
+    assert (kept > 16 * MIB) == bool(wish) and after_a_trim < 4 * MIB
+    assert faults < 100 or not wish
+
 
 def test_usage_and_the_live_heap_follow_an_allocation():
     before = np.array([memory_usage(), live_heap()])
