@@ -5,6 +5,7 @@ import time
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 from keras import layers
 
@@ -58,4 +59,5 @@ while time.monotonic() - started < 60 * minutes:
     trial.predict(rows, verbose=0)
 
     kept += [np.ones(2**20, "uint8")] if leaks else []
-    print(int(model.optimizer.iterations) + int(optimizer.iterations), flush=True)
+    heap = psutil.heap_info()
+    print(int(model.optimizer.iterations) + int(optimizer.iterations), heap.heap_used + heap.mmap_used, flush=True)
