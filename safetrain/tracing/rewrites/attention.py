@@ -30,14 +30,6 @@ class Settings(NamedTuple):
     """Whether the cluster takes in the matrix products too."""
 
 
-class _Results(NamedTuple):
-    output: tf.Tensor
-    probabilities: tf.Tensor
-    dropped: tf.Tensor | None
-    """The probabilities after dropout."""
-    totals: tf.Tensor | None
-
-
 def _apply(
     context: RewriteContext,
     _: Any,
@@ -140,12 +132,12 @@ def attend(context: RewriteContext, name: str, settings: Settings, inputs: Tenso
     whole = xla_clusters.call if settings.is_compiled_whole else _call
 
     def forward(*tensors: Any) -> tuple[Tensors, Tensors]:
-        results = _Results(*whole(_forward, settings, tensors))
-        return [results.output, results.totals][: 1 + settings.gives_totals], results
+        output, totals, *saved = whole(_forward, settings, tensors)
+        return [output] if totals is None else [output, totals], saved
 
-    def backward(tensors: Tensors, results: Tensors, upstream: Tensors) -> Tensors:
+    def backward(tensors: Tensors, saved: Tensors, upstream: Tensors) -> Tensors:
         of_totals = upstream[1] if settings.gives_totals else None
-        return [*whole(_backward, settings, [*tensors[:4], upstream[0], of_totals, *results]), None, None]
+        return [*whole(_backward, settings, [*saved, upstream[0], of_totals, *tensors]), None, None]
 
     return context.with_gradient(name, forward, backward, inputs)
 
@@ -161,16 +153,17 @@ def _between_products(function: Callable[..., Any], settings: Settings, tensors:
 def _forward(settings: Settings, query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Tensors:
     scores = tf.matmul(_swapped(query), _swapped(key), transpose_b=True)
     probabilities, dropped, totals = _between_products(_probabilities, settings, [scores, mask, kept])
-    return _swapped((probabilities if dropped is None else dropped) @ _swapped(value)), probabilities, dropped, totals
+    return _swapped((probabilities if dropped is None else dropped) @ _swapped(value)), totals, probabilities, dropped
 
 
-def _backward(settings: Settings, *tensors: Any) -> Tensors:
-    query, key, value, mask, upstream, of_totals, *saved = tensors
-    results = _Results(*saved)
+def _backward(
+    settings: Settings, probabilities: Any, dropped: Any, upstream: Any, of_totals: Any, *inputs: Any
+) -> Tensors:
+    query, key, value, mask, kept = inputs
     of_dropped = tf.matmul(_swapped(upstream), _swapped(value), transpose_b=True)
-    of_scores = _between_products(_gradient, settings, [mask, of_dropped, upstream, of_totals, *results])
+    of_scores = _between_products(_gradient, settings, [probabilities, of_dropped, of_totals, mask, kept])
     for_keys = _summed_over_queries if settings.is_compiled_whole else _summed_over_queries_on_the_graph
-    of_value = for_keys(results.probabilities if results.dropped is None else results.dropped, upstream)
+    of_value = for_keys(probabilities if dropped is None else dropped, upstream)
     return _swapped(of_scores @ _swapped(key)), for_keys(of_scores, query), of_value
 
 
@@ -201,14 +194,12 @@ def _probabilities(settings: Settings, scores: tf.Tensor, mask: tf.Tensor | None
     return probabilities, dropped, totals if settings.gives_totals else None
 
 
-def _gradient(settings: Settings, mask: Any, of_dropped: Any, upstream: Any, of_totals: Any, *saved: Any) -> tf.Tensor:
+def _gradient(settings: Settings, probabilities: Any, upstream: Any, of_totals: Any, mask: Any, kept: Any) -> tf.Tensor:
     """Return the gradient of the scores."""
-    output, probabilities, dropped, totals = saved
-    # The softmax's gradient needs a sum over the keys. This one over a head's width is equal, and shorter.
-    shift = _swapped(tf.reduce_sum(upstream * output, -1, keepdims=True))
-    if of_totals is not None:
-        of_dropped, shift = of_dropped + of_totals, shift + of_totals * totals
-    before_softmax = (probabilities if dropped is None else dropped) * of_dropped - probabilities * shift
+    upstream = upstream if of_totals is None else upstream + of_totals
+    upstream = upstream if kept is None else dropout.dropped(settings.rate, upstream, kept)
+    # The shorter sum over the output's width is equal, but wouldn't cancel exactly where one key takes all.
+    before_softmax = probabilities * (upstream - tf.reduce_sum(upstream * probabilities, -1, keepdims=True))
     # The gradient of scaling and masking is the same at any scores, so those needn't be kept.
     return vjp((_masked, settings), before_softmax, tf.zeros_like(probabilities), mask)[0]
 

@@ -3,11 +3,12 @@
 In a frozen backbone, each of those is a pass over the images that costs about as much as a cheap convolution.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from safetrain._private import graphs
+from safetrain._private.counters import onednn_is_on
 from safetrain.tracing.rewrites.context import RewriteContext, elements
 from safetrain.tracing.rewrites.depthwise import same_margins
 
@@ -73,15 +74,22 @@ def _padding_before(convolution: tf.Operation) -> tf.Operation | None:
     margins = padding and tf.get_static_value(padding.inputs[1])
     if margins is None or margins[[0, 3]].any():
         return None
+    if onednn_is_on() and not _is_same(convolution, padding):  # its fused kernels take no other, and one aborts
+        return None
     # TensorFlow's kernels take no margin as wide as the filter.
     return padding if (margins[1:3].max(1) < convolution.inputs[1].shape[:2]).all() else None
+
+
+def _is_same(convolution: tf.Operation, padding: Any) -> bool:
+    """Tell whether some padding is just what "same" would add."""
+    images, filters, strides = padding.inputs[0], convolution.inputs[1], convolution.get_attr("strides")
+    same = [list(same_margins(images.shape[axis], filters.shape[axis - 1], strides[axis])) for axis in (1, 2)]
+    return tf.get_static_value(padding.inputs[1]).tolist()[1:3] == same
 
 
 def _convolve(convolution: tf.Operation, padding: tf.Operation | None, filters: tf.Tensor) -> tf.Tensor:
     if padding is None:
         return graphs.copy_op(convolution, [convolution.inputs[0], filters])[0]
-    images, margins = padding.inputs[0], tf.get_static_value(padding.inputs[1]).tolist()
-    strides = convolution.get_attr("strides")
-    same = [list(same_margins(images.shape[axis], filters.shape[axis - 1], strides[axis])) for axis in (1, 2)]
+    margins = "SAME" if _is_same(convolution, padding) else tf.get_static_value(padding.inputs[1]).tolist()
     convolve = tf.nn.conv2d if convolution.type == _DENSE else tf.nn.depthwise_conv2d
-    return convolve(images, filters, strides, "SAME" if margins[1:3] == same else margins)  # oneDNN needs "SAME"
+    return convolve(padding.inputs[0], filters, convolution.get_attr("strides"), margins)

@@ -24,6 +24,8 @@ def _apply(
 ) -> Any:
     if not (
         is_plain(inputs)
+        and isinstance(kernel, tf.Tensor | tf.Variable | keras.Variable)
+        and tf.TensorShape(kernel.shape).is_fully_defined()
         and inputs.shape.rank == len(kernel.shape) in (3, 4)
         and elements(inputs)
         and is_large(elements(inputs), 1 / 8)
