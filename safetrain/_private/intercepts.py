@@ -40,6 +40,7 @@ PLACES = {
     "a Jacobian is taken": "tensorflow.python.eager.backprop:GradientTape.jacobian",
     "a batch's Jacobian is taken": "tensorflow.python.eager.backprop:GradientTape.batch_jacobian",
     "an op seed is drawn": "tensorflow.python.eager.context:internal_operation_seed",
+    "NumPy opens a text file": "numpy.lib._datasource:open",
     "Keras promotes dtypes": "keras.src.backend.common.dtypes:_lattice_result_type",
 }
 

@@ -1,6 +1,8 @@
 """Checksums of the files that a data set names."""
 
 import os
+import re
+import zipfile
 import zlib
 from collections.abc import Sequence
 
@@ -10,6 +12,7 @@ from safetrain.fingerprints.values import PIECE_BYTES, SAMPLE_BYTES, sample_rows
 
 _FEW_FILES, _MANY_FILES, _PIECES_OF_A_FILE = 256, 4096, 8
 _READ_WHOLE = 256 << 20
+_OBJECT_ID = re.compile(rb'"shared_object_id": \d+')
 
 
 def files_digest(texts: Sequence[bytes], folders: Sequence[bytes] = ()) -> str:
@@ -28,6 +31,21 @@ def thorough_files_digest(texts: Sequence[bytes], folders: Sequence[bytes] = ())
         content = _of_all(path) if room >= 0 else _of_a_sample(path, max(SAMPLE_BYTES // len(files), 16 << 10))
         total += zlib.crc32(os.path.basename(path), content)
     return f"{len(files)} files with checksum {total % 2**32:08x}" if files else "no files"
+
+
+def content_digest(path: str) -> str:
+    """Describe what one file holds, whatever its name. A `.keras` file's date and object ids are left out."""
+    name = os.fsencode(path)
+    if path.endswith(".keras") and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = [each for each in archive.infolist() if each.filename != "metadata.json"]
+            total = sum(
+                zlib.crc32(_OBJECT_ID.sub(b"", archive.read(each))) if each.filename == "config.json" else each.CRC
+                for each in members
+            )
+    else:
+        total = _of_all(name) if os.path.getsize(path) <= _READ_WHOLE else _of_a_sample(name, SAMPLE_BYTES)
+    return f"a file with checksum {total % 2**32:08x}"
 
 
 def _named_files(texts: Sequence[bytes], folders: Sequence[bytes], most: int) -> set[bytes]:

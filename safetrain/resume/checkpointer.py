@@ -39,7 +39,11 @@ class Checkpointer:
             feed.source.expect_saves(often=self.is_saved)
         self.identity = FitIdentity(run) if self.is_saved else None
         self._schedule = dataclasses.replace(turn.options.schedule) if self.is_saved else None
-        self._files = WrittenFiles(lambda: turn.note_written(start_weights.mark(run.runners.tracked())))
+        self._reads = reads = self.identity.reads if self.identity else None
+        self._files = WrittenFiles(
+            lambda: turn.note_written(start_weights.mark(run.runners.tracked())),
+            lambda path: turn.note_written(mark) if reads and (mark := reads.mark_of_a_write(path)) else None,
+        )
         self._alterations: Alterations | None = None
         self._held: Held | None = None
         self._in_validation: dict[str, Any] | None = None
@@ -70,7 +74,7 @@ class Checkpointer:
         """Return the scope of all the fit's hooks."""
         edition = editions.of(self._run.model)
         if self.identity and self.identity.may_write_files and self._run.workers.is_chief:
-            return writes.listening(self._files, self.identity.reads, edition)
+            return writes.listening(self._files, self._reads, edition)
         return writes.saving_models_whole(edition)
 
     @contextlib.contextmanager
@@ -103,8 +107,8 @@ class Checkpointer:
             lost = self._files.restore(found.state.get("files", []), self.identity.names(self._held), store.shared)
             self.warn(f"{path}, which it wrote, is gone or has changed, and can't be put back" for path in lost[:1])
             callback_state.leave_out_headers(self._held.csv_loggers)
-            if self.identity.reads:
-                self.identity.reads.take_up(found.state.get("reads", []))
+            if self._reads:
+                self._reads.take_up(found.state.get("reads", []))
 
     def steps_to_next_save(self, at: Position) -> int | None:
         return self._schedule.steps_left(at.steps) if self._schedule else None
@@ -225,7 +229,7 @@ class Checkpointer:
             **self.data_order,
             **outside,
             "files": files,
-            "reads": self.identity.reads.collect(files) if self.identity and self.identity.reads else [],
+            "reads": self._reads.collect(files) if self._reads else [],
             "seed": self._seed,
             "position": at.to_stored(),
             "finished": at.is_finished(run.epochs),

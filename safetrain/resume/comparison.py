@@ -118,7 +118,7 @@ def compare(saved: Saved, identity: Identity, marks: Collection[str], later_mark
         _compare_starts(match, now, marks, later_marks)
         _compare_the_rest(match, now)
         if identity.reads and not match.differences:
-            match.differences = identity.reads.changes(saved.reads)
+            match.differences = identity.reads.changes(saved.reads, marks if saved.finished else ())
     else:
         match.differences = older_formats.compare(then["entries"], identity.in_older_formats, match.is_underway)
         match.has_other_data = any(

@@ -45,7 +45,7 @@ class Names:
         }
 
     def spelled_in(self, path: str) -> list[str]:
-        return sorted(text for text in self.spelled if len(text) >= _LEAST_TEXT and text in path)
+        return sorted(text for text in self.spelled if text in (path if len(text) >= _LEAST_TEXT else Path(path).parts))
 
     def moved(self, file: Stored) -> str | None:
         """Return a file's path with the texts that are held now, or None if one has become another pattern."""
@@ -98,23 +98,34 @@ class WrittenFiles:
 
     Args:
         on_model: Called when the model's weights may be about to go into a file.
+        on_file: Called with the path of each file that is written.
     """
 
-    def __init__(self, on_model: Callable[[], None]) -> None:
+    def __init__(self, on_model: Callable[[], None], on_file: Callable[[str], None]) -> None:
+        self._on_file = on_file
         self._files: dict[str, _File] = {}
+        self._unchanged: dict[str, tuple[tuple[int, int], weakref.ref[Any]]] = {}
         self._lost: list[Stored] = []
         self.saving_a_model = on_model
 
     def opened(self, path: str, *, appends: bool, handle: Any = None, is_held: bool = False) -> None:
         """Note a file. One that `is_held` stays open in a callback, and so can only be refilled in place."""
-        if _is_ours(path := canonical(path)) or (os.path.exists(path) and not os.path.isfile(path)):
+        if is_ours(path := canonical(path)) or (os.path.exists(path) and not os.path.isfile(path)):
             return
         file = self._files.pop(path, None) or _File(_size(path) if appends else None)
         file.start, file.stamp, file.is_held = file.start if appends else None, None, file.is_held or is_held
         file.handles.update([handle] if handle is not None else [])
         self._files[path] = file
+        self._on_file(path)
         if not appends:
             self.saving_a_model()
+
+    def may_update(self, path: str, handle: Any) -> None:
+        """Note a file that is open for both reading and writing. Until it changes, it is the user's."""
+        if (path := canonical(path)) in self._files:
+            self.opened(path, appends=False, handle=handle)
+        elif os.path.isfile(path):
+            self._unchanged[path] = self._unchanged.get(path, (_stamp(path),))[0], weakref.ref(handle)
 
     def saved_under(self, prefix: str) -> None:
         if os.path.isfile(prefix):
@@ -156,15 +167,21 @@ class WrittenFiles:
         return [str(each["path"]) for each in self._lost]
 
     def _spans(self) -> Iterator[tuple[str, Span]]:
+        for path, (before, reference) in list(self._unchanged.items()):
+            if (handle := reference()) is not None and not handle.closed:
+                handle.flush()
+            if not os.path.isfile(path) or _stamp(path) != before:
+                del self._unchanged[path]
+                self.opened(path, appends=False, handle=handle)
         for path, file in list(self._files.items()):
             for handle in file.open_handles():
                 handle.flush()
             if not os.path.isfile(path):  # as when a callback keeps only its best
                 del self._files[path]
                 continue
-            status = os.stat(path)
-            span = Span(path, file.start or 0, max(0, status.st_size - (file.start or 0)))
-            if file.stamp != (stamp := (status.st_size, status.st_mtime_ns)):
+            stamp = _stamp(path)
+            span = Span(path, file.start or 0, max(0, stamp[0] - (file.start or 0)))
+            if file.stamp != stamp:
                 file.stamp, file.content = stamp, span.name()
             yield path, span
 
@@ -215,6 +232,11 @@ def _beside(prefix: str) -> str:
     return os.path.join(os.path.dirname(prefix), _LATEST)
 
 
+def _stamp(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
 def _size(path: str) -> int:
     with contextlib.suppress(OSError):
         return os.path.getsize(path)
@@ -226,6 +248,6 @@ def _stem(text: str) -> str:
     return re.split(r"{|%\d*\.?\d*[dfs]", text, maxsplit=1)[0]
 
 
-def _is_ours(path: str) -> bool:
+def is_ours(path: str) -> bool:
     """Tell whether a file is a copy of one of safetrain's own, as when a callback backs up the directory."""
     return os.path.basename(path).startswith("safetrain") or shared.FOLDER in Path(path).parts

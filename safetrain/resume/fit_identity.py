@@ -55,12 +55,12 @@ class FitIdentity(Identity):
         self._orders: list[Any] = []
         self._python: list[Any] = []
         self._data_code = [self._add_data(name, source) for name, source in run.sources.items()]
-        callbacks, self._spelled, written, steering = roles.describe(
+        callbacks, self._spelled, steering, imports = roles.describe(
             run.callbacks.callbacks, run.model, [self._model.uses, *self._data_code], self._owned
         )
         described["callbacks"] = [*callbacks, *_of_validation(run, callbacks)]
         self.may_write_files = any(each["role"] != "reports" for each in callbacks)
-        self.reads = ReadFiles(steering, self.names(Held(run)), written) if steering else None
+        self.reads = ReadFiles(steering, imports, self.names(Held(run))) if steering else None
         self._generators = self._states_of_generators()
 
     def note_first_batches(self) -> None:

@@ -324,7 +324,7 @@ class Turn:
             self._ledger.note_used(self.series.name, mark, has_trained=True)
 
     def note_written(self, mark: str) -> None:
-        """Note that weights with this mark are about to be in a file, from which the script may load them."""
+        """Record the mark of what a hook writes: of weights that the script may load, or of a file that was read."""
         self._ledger.note_mark(self.series.name, mark)
 
 

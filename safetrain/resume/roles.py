@@ -71,8 +71,8 @@ class _Described:
         self._describe = functools.partial(_describe, callback, model, tracked)
         self.entries, settings = self._describe(with_exits=False)
         uses = self.uses = settings.uses
-        self._names = Texts(uses)
-        self.written_to = settings.paths | self._names.written_to()
+        self.names = Texts(uses)
+        self.written_to = settings.paths | self.names.written_to()
         self.texts = {*uses.texts, *(each for each in self.entries.values() if isinstance(each, str))}
         ops = [op for _, each in uses.functions for part in with_inner_code(each) for op in instructions(part)]
         self.keeps = bool(uses.assigned or uses.names & _KEEPS) or any(op.name in _ITEM_STORES for op in ops)
@@ -92,7 +92,7 @@ class _Described:
         One that only reports has no part in a result, so it is known by all that it does.
         """
         if self.role != "reports":
-            return self.entries | self._names.computed_with() | self._names.files_read(written)
+            return self.entries | self.names.computed_with() | self.names.files_read(written)
         entries = self._describe(with_exits=True)[0] if self.keeps else self.entries
         return {name: each for name, each in entries.items() if not name.startswith(TEXT)}
 
@@ -119,11 +119,11 @@ class Callbacks(NamedTuple):
     stored: list[dict[str, Any]]
     """Each of them, for a checkpoint."""
     spelled: set[str]
-    """All text that their code spells out."""
-    written: set[str]
-    """The texts that name what they write."""
+    """All text that their code spells out, or takes for a path."""
     steering: set[CodeType]
     """The user's code in those that steer."""
+    imports: set[str]
+    """The modules that this code imports as it runs."""
 
 
 def describe(callbacks: Sequence[Any], model: Any, readers: Sequence[Uses], tracked: Collection[int]) -> Callbacks:
@@ -153,8 +153,12 @@ def describe(callbacks: Sequence[Any], model: Any, readers: Sequence[Uses], trac
         }
         for root, each, callback in zip(root_names(callbacks), described, callbacks, strict=True)
     ]
-    spelled = {text for each in described for text in each.uses.texts}
-    return Callbacks(stored, spelled, written, {function for each in steering for _, function in each.uses.functions})
+    return Callbacks(
+        stored,
+        {text for each in described for text in (*each.uses.texts, *each.names.all())},
+        {function for each in steering for _, function in each.uses.functions},
+        {used.root for each in steering for used in each.uses.expressions if used.scope == "module"},
+    )
 
 
 def root_names(callbacks: Sequence[Any]) -> list[str]:

@@ -12,10 +12,11 @@ from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
-from safetrain.fingerprints.files import thorough_files_digest
+from safetrain.fingerprints.files import content_digest
 from safetrain.introspection.bytecode import SCOPES, statements
 from safetrain.introspection.uses import Uses
 from safetrain.resume.entries import A_NAME, FILE_ENDING, Entries, add, spelled
+from safetrain.resume.files import canonical
 
 TEXT, FILE = "text in ", "file in "
 WAYS_TO_WRITE = frozenset(("w", "a", "x", "wb", "ab", "wt", "at", "w+", "a+"))
@@ -62,6 +63,9 @@ class Texts:
                 add(entries, TEXT + each.place, each.text)
         return entries
 
+    def all(self) -> set[str]:
+        return {each.text for each in self._texts}
+
     def written_to(self) -> set[str]:
         return {each.text for each in self._texts if "writes" in self._purposes.get(each.word, ())}
 
@@ -69,8 +73,8 @@ class Texts:
         """Describe the contents of the files that they name, but for those that the run itself writes."""
         entries: Entries = {}
         for each in self._texts:
-            if os.path.isfile(each.text) and not any(is_under(each.text, path) for path in written):
-                add(entries, FILE + each.place, thorough_files_digest([os.fsencode(each.text)]))
+            if os.path.isfile(each.text) and not any(_is_under(each.text, path) for path in written):
+                add(entries, FILE + each.place, content_digest(each.text))
         return entries
 
 
@@ -95,10 +99,10 @@ def _is_a_name(text: _Text, purposes: Collection[Purpose]) -> bool:
     return bool(is_called_one) or ("writes" in purposes and "computes" not in purposes)
 
 
-def is_under(path: str, written: str) -> bool:
+def _is_under(path: str, written: str) -> bool:
     """Tell whether a text that is written to may lead to a path: as a pattern, a folder, a prefix or an ending."""
-    pattern = ".*".join(map(re.escape, re.split(_FIELD, os.path.normpath(written))))
-    return re.search(pattern, os.path.abspath(path)) is not None
+    pattern = ".*".join(map(re.escape, re.split(_FIELD, canonical(written))))
+    return re.search(pattern, canonical(path)) is not None
 
 
 def _purposes(uses: Uses) -> dict[str, set[Purpose]]:

@@ -17,6 +17,7 @@ import tensorflow as tf
 from safetrain import costs
 from safetrain._private import scopes
 from safetrain._private.editions import Edition, kinds
+from safetrain._private.intercepts import intercepted
 from safetrain.introspection.libraries import is_followed
 from safetrain.resume.reads import ReadFiles
 from safetrain.state.whole_models import save_whole
@@ -27,6 +28,9 @@ class Listener(Protocol):
 
     def opened(self, path: str, *, appends: bool, handle: Any = None) -> None:
         """Note a file that has just been opened for writing."""
+
+    def may_update(self, path: str, handle: Any) -> None:
+        """Note a file that has been opened for both reading and writing."""
 
     def saving_a_model(self) -> None:
         """Note that the model's weights may be about to go into a file."""
@@ -44,7 +48,11 @@ def listening(listener: Listener, reads: ReadFiles | None, edition: Edition) -> 
     before = getattr(_thread, "listener", None), getattr(_thread, "reads", None)
     _thread.listener, _thread.reads = listener, reads
     try:
-        with scopes.patched(listening, _wrap_files), saving_models_whole(edition):
+        with (
+            scopes.patched(listening, _wrap_files),
+            intercepted("NumPy opens a text file", _open_for_numpy),
+            saving_models_whole(edition),
+        ):
             yield
     finally:
         _thread.listener, _thread.reads = before
@@ -99,11 +107,20 @@ def _wrapped(function: Callable[..., Any], around: Callable[..., Any]) -> Callab
 
 def _open(function: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     handle = function(file, mode, *args, **kwargs)
-    if set(mode).isdisjoint("wax+"):
+    if "r" in mode:
         _note_a_read(file)
+        if "+" in mode and (listener := _listener_for(file)):
+            listener.may_update(os.fsdecode(file), handle)
     elif listener := _listener_for(file):
         listener.opened(os.fsdecode(file), appends="a" in mode, handle=handle)
     return handle
+
+
+def _open_for_numpy(function: Callable[..., Any], /, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    """Notice `np.loadtxt` and its kin, which keep the `open` that they first found."""
+    if "r" in mode:
+        _note_a_read(path)
+    return function(path, mode, *args, **kwargs)
 
 
 def _rename(function: Callable[..., Any], /, src: Any, dst: Any, **kwargs: Any) -> None:

@@ -127,6 +127,38 @@ MATTERS = {
         0.1,
         0.2,
     ),
+    "a text file in the folder that the model is saved to": (
+        FOLDERS + "np.savetxt('fast/rate', [{}])\nrate = lambda e: float(np.loadtxt(os.path.join('./fast', 'rate')))\n"
+        "callbacks = [LearningRateScheduler(rate), TensorBoard('./fast')]",
+        0.1,
+        0.2,
+    ),
+    "a file that is opened for updating, and only read": (
+        "open('rate', 'w').write('{}')\n"
+        "callbacks = [LearningRateScheduler(lambda e: float(open('ra' + str('te'), 'r+').read()))]",
+        0.1,
+        0.2,
+    ),
+    "a folder that the environment names": (
+        FOLDERS + "os.environ['RATES'] = {!r}\n" + FROM_A_FOLDER.replace("rates_dir", "os.environ['RATES']"),
+        "./fast",
+        "./slow",
+    ),
+    "a module that a schedule imports": (
+        """
+        import importlib, sys
+        pathlib.Path("late_rates.py").write_text("RATE = {}")
+        sys.modules.pop("late_rates", None), importlib.invalidate_caches()
+        def rate(epoch):
+            sys.path.insert(0, os.getcwd())
+            import late_rates
+            sys.path.pop(0)
+            return late_rates.RATE
+        callbacks = [LearningRateScheduler(rate)]
+        """,
+        0.1,
+        0.25,
+    ),
     "the folder that a schedule reads": (FOLDERS + "rates_dir = {!r}\n" + FROM_A_FOLDER, "./fast", "./slow"),
     "the folder that a schedule spells out": (FOLDERS + FROM_A_FOLDER.replace("rates_dir", "{!r}"), "./fast", "./slow"),
     "a date that picks a PyDataset's later rows": (
@@ -331,6 +363,26 @@ HARMLESS = {
         "callbacks = [LearningRateScheduler(lambda e: 0.1), LambdaCallback(on_epoch_end=show)]",
         ("one",),
         ("two",),
+    ),
+    "a model that the script saves anew, and a callback loads": (
+        """
+        parts = [keras.Input((1,), name="in"), keras.layers.Dense(1, kernel_initializer="ones", name="out")]
+        keras.Sequential(parts, name="teacher").save("teacher.keras"), time.sleep({})
+        callbacks = [LearningRateScheduler(lambda e: 0.1 / len(keras.saving.load_model("teacher.keras").weights))]
+        """,
+        (1,),
+        (0,),
+    ),
+    "a file that is read, and written when the fit ends": (
+        """
+        state, unread = pathlib.Path("meta") / "state", {}
+        if not state.exists():
+            state.parent.mkdir(), state.write_text("new")
+        ending = LambdaCallback(on_train_end=lambda _: state.write_text("done"))
+        callbacks = [LearningRateScheduler(lambda e: 0.1 * bool((state.parent / "state").read_text())), ending]
+        """,
+        (1,),
+        (2,),
     ),
     "a tally that a schedule keeps in a file": (
         """
