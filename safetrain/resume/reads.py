@@ -31,25 +31,24 @@ class ReadFiles:
         self._imports = [name for name in imports if name not in sys.modules]
         self._files: dict[str, Stored] = {}
 
-    def note(self, path: str, frame: FrameType | None) -> None:
-        """Note a file that has been opened for reading, if steering code has called this frame."""
+    def is_steering(self, frame: FrameType | None) -> bool:
+        """Tell whether steering code has called this frame."""
         while frame and frame.f_code not in self._steering:
             frame = frame.f_back
-        if frame:
-            self._add(path)
+        return frame is not None
 
     def take_up(self, stored: Iterable[Stored]) -> None:
         """Count what a checkpoint's run has read as read by this one."""
         for entry in stored:
             for path in self._present_paths(entry):
-                self._add(path)
+                self.note(path)
 
     def collect(self, written: Iterable[Stored]) -> list[Stored]:
         """Return a checkpoint's entries, given those of the files that the fit has written."""
         for name in [name for name in self._imports if name in sys.modules]:
             self._imports.remove(name)
             if is_users(module := sys.modules[name]) and (source := getattr(module, "__file__", None)):
-                self._add(source)
+                self.note(source)
         own = {each["path"] for each in written}
         return [entry for path, entry in self._files.items() if path not in own and os.path.exists(path)]
 
@@ -68,7 +67,8 @@ class ReadFiles:
                 return [Difference("read file", f"its callback read {entry['path']}, and this run's would differ")]
         return []
 
-    def _add(self, path: str) -> None:
+    def note(self, path: str) -> None:
+        """Note a file that has been opened for reading."""
         if not os.path.isfile(path := canonical(path)) or path.startswith(_OF_THE_SYSTEM) or is_ours(path):
             return
         if self._began <= os.path.getmtime(path) <= time.time():

@@ -140,9 +140,9 @@ def _open_hdf5(
 
 
 def _note_a_read(path: Any) -> None:
-    if (reads := getattr(_thread, "reads", None)) and _listener_for(path):
+    if (reads := getattr(_thread, "reads", None)) and reads.is_steering(sys._getframe()) and _listener_for(path):
         with costs.part("saving"):  # in which its own reading goes unnoticed
-            reads.note(os.fsdecode(path), sys._getframe())
+            reads.note(os.fsdecode(path))
 
 
 def _save(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -165,12 +165,19 @@ def _listener_for(path: Any) -> Listener | None:
     if not isinstance(path, (str, bytes, os.PathLike)) or (listener := _listener()) is None:
         return None
     frame: FrameType | None = sys._getframe()
-    given: list[Any] = [path]
+    named = [os.fsdecode(path)]
     while frame and not (is_followed(frame) or isinstance(frame.f_locals.get("self"), kinds.Callback)):
         if frame.f_globals is not globals():
-            given = tf.nest.flatten(
-                [each for each in frame.f_locals.values() if isinstance(each, (str, os.PathLike, tuple, dict))][:8]
-            )
+            given = [each for each in frame.f_locals.values() if isinstance(each, (str, os.PathLike, tuple, dict))]
+            named = list(_paths_in(given[:8]))
         frame = frame.f_back
-    named = [os.fsdecode(each) for each in given if isinstance(each, (str, bytes, os.PathLike))]
     return listener if any(each and os.fsdecode(path).startswith(each) for each in named) else None
+
+
+def _paths_in(value: Any, depth: int = 3) -> Iterator[str]:
+    """Yield what may be paths among a library's variables, which `tf.nest` may fail to sort."""
+    if isinstance(value, (str, bytes, os.PathLike)):
+        yield os.fsdecode(value)
+    elif depth and isinstance(value, (list, tuple, dict)):
+        for each in list(value.values() if isinstance(value, dict) else value):
+            yield from _paths_in(each, depth - 1)

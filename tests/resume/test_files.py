@@ -1,6 +1,7 @@
 """The files that a fit wrote are a part of its result."""
 
 import builtins
+import configparser
 import json
 import os
 import pickle
@@ -170,3 +171,18 @@ def test_load_weights_gives_what_on_train_end_set():
         expected = Start()(script)
         safetrain.load_weights(model := linear(), "run")
         assert_identical([model.get_weights(), expected], [undisturbed(script)] * 2)
+
+
+def test_a_library_may_hold_anything_while_it_opens_a_file():
+    Path("settings.ini").write_text("[rates]\nfirst = 0.1")
+
+    def rate(_):
+        parser = configparser.ConfigParser()
+        parser.read({"settings.ini": {1: 0, "keys that can't be sorted": 0}})
+        return parser.getfloat("rates", "first")
+
+    model = linear()
+    safetrain.SafeTrainer(model, checkpoint_dir="run").fit(
+        X, Y, callbacks=[keras.callbacks.LearningRateScheduler(rate)], verbose=0
+    )
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.1)
