@@ -48,11 +48,7 @@ def listening(listener: Listener, reads: ReadFiles | None, edition: Edition) -> 
     before = getattr(_thread, "listener", None), getattr(_thread, "reads", None)
     _thread.listener, _thread.reads = listener, reads
     try:
-        with (
-            scopes.patched(listening, _wrap_files),
-            intercepted("NumPy opens a text file", _open_for_numpy),
-            saving_models_whole(edition),
-        ):
+        with scopes.patched(listening, _wrap_files), saving_models_whole(edition):
             yield
     finally:
         _thread.listener, _thread.reads = before
@@ -66,13 +62,17 @@ def saving_models_whole(edition: Edition) -> contextlib.AbstractContextManager[N
 def _wrap_files() -> Callable[[], None]:
     # A partial, unlike a function, doesn't become a method if a class keeps it.
     opening = functools.update_wrapper(functools.partial(_open, io.open), io.open)
-    return _replace(
+    undo = contextlib.ExitStack()
+    undo.enter_context(intercepted("NumPy opens a text file", _open_for_numpy))
+    put_back = _replace(
         [(module, "open", opening) for module in (builtins, io) if module.open is io.open],
         [(os, name, functools.partial(_rename, getattr(os, name))) for name in ("replace", "rename")],
         [(h5py.File, "__init__", _wrapped(h5py.File.__init__, _open_hdf5))],
         [(tf.saved_model, "save", _wrapped(tf.saved_model.save, _save))],
         [(kind, name, _wrapped(getattr(kind, name), _save)) for kind, name in _CHECKPOINT_WRITERS],
     )
+    undo.callback(put_back)
+    return undo.close
 
 
 def _wrap_model(edition: Edition) -> Callable[[], None]:

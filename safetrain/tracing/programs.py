@@ -50,7 +50,7 @@ class Program:
         self._moves_stacks = stacked and trace.device.is_gpu
         self._can_fail = can_fail = Guards.ERRORS in guards
         self.xla, self.has_run = xla, False
-        self._single_steps: dict[int, tf.Tensor] = {}
+        self._single_steps: dict[tuple[int, int], tf.Tensor] = {}
         self.most_steps = output_capacity(trace) if collect else STACK_BATCHES
         split = (
             PrologueSplit(trace.function, trace.verdict.prologue, layout.rows or 1)
@@ -120,10 +120,10 @@ class Program:
 
     def _bounds(self, chunk: Chunk) -> tf.Tensor:
         """Return a chunk's range as a tensor. Making one takes a tenth of a small step, so single steps' are kept."""
-        if chunk.steps > 1 or (bounds := self._single_steps.get(chunk.start)) is None:
-            bounds = graphs.adopt(np.array([chunk.start, chunk.stop], np.int32))
+        if (bounds := self._single_steps.get(ends := (chunk.start, chunk.stop))) is None:
+            bounds = graphs.adopt(np.array(ends, np.int32))
             if chunk.steps == 1:
-                self._single_steps[chunk.start] = bounds
+                self._single_steps[ends] = bounds
         return bounds
 
 

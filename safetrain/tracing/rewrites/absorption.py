@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from safetrain._private import layers
-from safetrain.tracing.rewrites import attention, dropout, xla_clusters
+from safetrain.tracing.rewrites import attention, xla_clusters
 from safetrain.tracing.rewrites.context import Rewrite, RewriteContext, is_large, is_plain, is_stock
 
 _NAME = "absorbed attention"
@@ -122,9 +122,8 @@ def _attend(
         shift = tf.reduce_sum(query_bias * to_key, -1) + 0 * tf.reduce_sum(key_bias, -1)
         asking = tf.nn.bias_add(asking, tf.reshape(tf.transpose(shift), [-1]))
 
-    rate = inside.dropout.rate if training else 0.0
-    kept = dropout.draw_mask(scores, rate, layers.next_seed(inside.dropout)) if rate else None
-    flags = [_for_one_head(each, scores) for each in (mask if mask is None else attention.by_head(mask), kept)]
+    rate, kept = attention.draw_dropout(inside.dropout, scores, training)
+    flags = [_for_one_head(each, scores) for each in (attention.by_head(mask), kept)]
     has_dropout = inside.dropout.rate > 0
     settings = attention.Settings(inside.scale, zeroes_the_masked=has_dropout, rate=rate, gives_totals=True)
     one_head = [tf.reshape(asking, [rows, asked * heads, 1, -1]), tf.expand_dims(key, 2), tf.expand_dims(value, 2)]

@@ -80,8 +80,7 @@ def _apply_to_a_layer(
         and isinstance(training, bool | None)
     ):
         return NotImplemented
-    rate = inside.dropout.rate if training else 0.0
-    kept = dropout.draw_mask(_shape_of_scores(query, key), rate, layers.next_seed(inside.dropout)) if rate else None
+    rate, kept = draw_dropout(inside.dropout, _shape_of_scores(query, key), training)
     settings = Settings(inside.scale, use_causal_mask, zeroes_the_masked=True, rate=rate)
     return attend(context, _WITH_DROPOUT, settings, [query, key, value, mask, kept])[0], None
 
@@ -98,6 +97,12 @@ def stock_parts(layer: Any) -> layers.InsideAttention | None:
         and layers.attention_masking()
     )
     return inside if is_known else None
+
+
+def draw_dropout(layer: Any, scores: tf.TensorShape, training: bool | None) -> tuple[float, tf.Tensor | None]:
+    """Return the rate that a Dropout layer applies in this call, and which of the scores it keeps."""
+    rate = layer.rate if training else 0.0
+    return rate, dropout.draw_mask(scores, rate, layers.next_seed(layer)) if rate else None
 
 
 def by_head(mask: Any) -> Any:

@@ -67,7 +67,7 @@ def test_a_frozen_normalisation_is_folded_into_its_convolution(seed):
     x = normal(rng, 2, 8, 6, 3)
     [folded] = convolutions_that_run(compare(with_gradients(block, block.trainable_weights), [x]))
     is_padded_apart = seed == 7 or onednn_is_on()
-    assert is_padded_apart or ("batch_normalization" in folded.name and folded.inputs[0].shape == x.shape)
+    assert "batch_normalization" in folded.name and (is_padded_apart or folded.inputs[0].shape == x.shape)
 
 
 @pytest.mark.parametrize("kind", [layers.DepthwiseConv2D, functools.partial(layers.Conv2D, 4)])

@@ -151,7 +151,8 @@ def test_the_patches_reach_no_other_thread_and_end_with_the_trace():
     layer, before, elsewhere = built(layers.BatchNormalization()), now(), set()
 
     def trace_elsewhere():
-        elsewhere.update(op.type for op in graphs.all_ops(tf.function(layer).get_concrete_function(X).graph))
+        graph = tf.function(layer).get_concrete_function(X, training=True).graph
+        elsewhere.update(op.type for op in graphs.all_ops(graph))
 
     def body(x):
         (thread := threading.Thread(target=trace_elsewhere)).start()
